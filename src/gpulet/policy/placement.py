@@ -1,112 +1,160 @@
-"""Choose the best-connected GPUs for a container, by dynamic programming over groups of GPUs."""
+"""Choose the best-connected GPUs for a container, by dynamic programming over groups.
 
-from __future__ import annotations
+The GPUs are joined once, two groups at a time, into a tree. A request walks up that tree and
+keeps, for each group and each count, only the picks that could still be part of the best set.
+Two picks that every GPU outside the group scores alike are interchangeable, so one is dropped.
+Behind a switch all picks are, which is why real nodes cost so little. See docs/placement.md.
 
-from collections.abc import Iterable, Sequence
-from heapq import heapify, heappop, heappush
-from itertools import combinations
+A vector with a number per GPU is packed into one integer, a lane of bits each, so that adding,
+masking or hashing it is a single operation.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import combinations, permutations
 from math import isqrt
 from typing import NamedTuple
 
 EXACT_UP_TO_GPUS = 16
-JOIN_BUDGET = 12_000
+# About how many pairs of picks one request may try on a larger node.
+_WORK_BUDGET = 12_000
 
-Pick = tuple[int, int, int]
-Table = list[list[Pick]]
+# Some GPUs of a group: their merit, their lanes, and their summed links to each outside GPU.
+_Pick = tuple[int, int, int]
+# A group's picks by how many GPUs they take, best first.
+_Table = dict[int, list[_Pick]]
+_NOTHING_FREE: _Table = {0: [(0, 0, 0)]}
 
 
-class Group(NamedTuple):
-    gpus: tuple[int, ...]
+class _Group(NamedTuple):
+    gpus: list[int]
     lanes: int
-    halves: tuple[int, ...] = ()
+    links: int
+
+    def joined(self, other: "_Group") -> "_Group":
+        return _Group(self.gpus + other.gpus, self.lanes | other.lanes, self.links + other.links)
+
+
+class _Join(NamedTuple):
+    """Two groups made one. Groups are numbered: first the GPUs, then the joins in order."""
+
+    left: int
+    right: int
+    lanes: int
+    spread: int  # The most that any outside GPU prefers one member to another.
 
 
 class Placer:
+    """Picks among GPUs 0..n-1, given a symmetric matrix of how well each pair is connected."""
+
     def __init__(self, scores: Sequence[Sequence[int]]) -> None:
         self._gpus = gpus = range(len(scores))
-        floor = min((scores[a][b] for a, b in combinations(gpus, 2)), default=0)
-        self._links = links = [[scores[a][b] - floor if a != b else 0 for b in gpus] for a in gpus]
-        self._worth = [[link**4 << len(gpus) for link in row] for row in links]
-        self._point = sum(map(sum, self._worth)) + (1 << len(gpus))
-        bits = (sum(map(sum, links)) + 1).bit_length()
-        self._lane = (1 << bits) - 1
-        self._lanes = [self._lane << bits * gpu for gpu in gpus]
-        self._views = [sum(link << bits * gpu for gpu, link in enumerate(row)) for row in links]
-        self._joins = self._plan()
+        # What every pair shares, such as an NVSwitch, says nothing about which to choose.
+        shared = min((scores[a][b] for a, b in permutations(gpus, 2)), default=0)
+        self._links = [[scores[a][b] - shared if a != b else 0 for b in gpus] for a in gpus]
 
-    def _plan(self):
-        links, views = self._links, self._views
-        groups = {g: ([g], self._lanes[g], views[g]) for g in self._gpus}
-        def rank(a, b):
-            (ga, la, va), (gb, lb, vb) = groups[a], groups[b]
-            mixed = bool((views[ga[0]] ^ views[gb[0]]) & ~(la | lb))
-            return mixed, len(ga) + len(gb), -((va & lb) % self._lane) / (len(ga) * len(gb)), a, b
-        queue = [rank(a, b) for a, b in combinations(groups, 2)]
-        heapify(queue)
-        joins = []
-        while len(groups) > 1:
-            *_, a, b = heappop(queue)
-            if a in groups and b in groups:
-                (ga, la, va), (gb, lb, vb) = groups.pop(a), groups.pop(b)
-                others = list(groups)
-                groups[new := len(links) + len(joins)] = ga + gb, la | lb, va + vb
-                members = ga + gb
-                columns = [[links[o][m] for m in members] for o in self._gpus if o not in members]
-                spread = max((max(c) - min(c) for c in columns), default=0)
-                joins.append((a, b, la | lb, spread * self._point))
-                for other in others:
-                    heappush(queue, rank(other, new))
-        return joins
+        # A merit ranks by three things in turn: most points of score, least loss to later pods,
+        # lowest GPU numbers. The power makes one strong link a greater loss than many weak ones.
+        self._losses = [[link**4 << len(gpus) for link in row] for row in self._links]
+        self._point = sum(map(sum, self._losses)) + (1 << len(gpus))
+
+        # No sum of links fills a lane, so `vector % self._full_lane` adds up a vector's lanes.
+        self._lane_bits = bits = (sum(map(sum, self._links)) + 1).bit_length()
+        self._full_lane = (1 << bits) - 1
+        self._singles = [
+            _Group([a], self._full_lane << a * bits, sum(row[b] << b * bits for b in gpus))
+            for a, row in enumerate(self._links)
+        ]
+        self._joins = list(self._grow_tree())
 
     def choose(self, available: Iterable[int], required: Iterable[int], size: int) -> list[int]:
-        kept = set(required).intersection(self._gpus)
-        free = set(available).intersection(self._gpus) - kept
-        if len(kept) > size:
-            kept, free = set(), kept
-        need = min(size - len(kept), len(free))
+        """Return the best `size` GPUs that include `required`, in order, or all if too few.
+
+        Unknown GPUs are ignored. If more than `size` are required, the choice is among those.
+        """
+        taken = set(required).intersection(self._gpus)
+        free = set(available).intersection(self._gpus) - taken
+        if len(taken) > size:
+            taken, free = set(), taken
+        need = min(size - len(taken), len(free))
         if need <= 0:
-            return sorted(kept)
-        lane, point = self._lane, self._point
-        n = len(self._gpus)
-        spare = len(free) - need
-        width = None if n <= EXACT_UP_TO_GPUS else max(1, isqrt(JOIN_BUDGET // (len(free) * (min(need, spare) + 1))))
-        nothing = [(0, 0, 0)]
-        tables = [[nothing]] * n
+            return sorted(taken)
+
+        tables = [_NOTHING_FREE] * len(self._gpus)
         free_lanes = 0
         for gpu in free:
-            value = -sum(map(self._worth[gpu].__getitem__, free)) - (1 << gpu)
-            if kept:
-                value += point * sum(map(self._links[gpu].__getitem__, kept))
-            tables[gpu] = [nothing, [(value, self._lanes[gpu], self._views[gpu])]]
-            free_lanes |= self._lanes[gpu]
-        counts = [len(t) - 1 for t in tables]
-        for a, b, lanes, spread in self._joins:
-            left, right = tables[a], tables[b]
-            total = counts[a] + counts[b]
-            counts.append(total)
-            if len(left) == 1 or len(right) == 1:
-                tables.append(right if len(left) == 1 else left)
+            _, lanes, links = self._singles[gpu]
+            score = sum(map(self._links[gpu].__getitem__, taken))
+            loss = sum(map(self._losses[gpu].__getitem__, free))
+            merit = score * self._point - loss - (1 << gpu)
+            tables[gpu] = {**_NOTHING_FREE, 1: [(merit, lanes, links)]}
+            free_lanes |= lanes
+
+        most_picks = self._most_picks(len(free), need)
+        for join in self._joins:
+            tables.append(self._join_tables(join, tables, free_lanes, need, most_picks))
+
+        _, chosen, _ = tables[-1][need][0]
+        return sorted(taken.union(gpu for gpu in free if chosen & self._singles[gpu].lanes))
+
+    def _most_picks(self, free: int, need: int) -> int | None:
+        """How many picks a group may keep for each count; None is all that matter."""
+        if len(self._gpus) <= EXACT_UP_TO_GPUS:
+            return None
+        counts = min(need, free - need) + 1
+        return max(1, isqrt(_WORK_BUDGET // (free * counts)))
+
+    def _join_tables(
+        self, join: _Join, tables: list[_Table], free_lanes: int, need: int, most_picks: int | None
+    ) -> _Table:
+        left, right = tables[join.left], tables[join.right]
+        if left is _NOTHING_FREE or right is _NOTHING_FREE:
+            return right if left is _NOTHING_FREE else left
+
+        full_lane, point = self._full_lane, self._point
+        outside = free_lanes & ~join.lanes
+        fewest = need - outside.bit_count() // self._lane_bits
+        table = {**_NOTHING_FREE}
+        for count in range(max(1, fewest), min(need, max(left) + max(right)) + 1):
+            best: dict[int, _Pick] = {}
+            for left_count, left_picks in left.items():
+                for right_merit, right_lanes, right_links in right.get(count - left_count, ()):
+                    for left_merit, left_lanes, left_links in left_picks:
+                        score_between = (left_links & right_lanes) % full_lane
+                        merit = left_merit + right_merit + score_between * point
+                        links = (left_links + right_links) & outside
+                        if links not in best or merit > best[links][0]:
+                            best[links] = merit, left_lanes | right_lanes, links
+            table[count] = picks = sorted(best.values(), reverse=True)[:most_picks]
+            # Drop what trails by more than its links to the GPUs still to come could make up.
+            while picks[0][0] - picks[-1][0] > join.spread * count * (need - count) * point:
+                picks.pop()
+        return table
+
+    def _grow_tree(self) -> Iterator[_Join]:
+        groups = dict(enumerate(self._singles))
+        queue = sorted((self._rank(groups[a], groups[b]), a, b) for a, b in combinations(groups, 2))
+        number = len(groups)
+        while len(groups) > 1:
+            _, a, b = heappop(queue)
+            if a not in groups or b not in groups:
                 continue
-            outside = free_lanes & ~lanes
-            table = [nothing]
-            for count in range(1, min(need, total) + 1):
-                if count < total - spare:
-                    table.append([])
-                    continue
-                best = {}
-                for i in range(max(0, count - len(right) + 1), min(count + 1, len(left))):
-                    for va, la, wa in left[i]:
-                        for vb, lb, wb in right[count - i]:
-                            value = va + vb + (wa & lb) % lane * point
-                            view = (wa + wb) & outside
-                            if view not in best or value > best[view][0]:
-                                best[view] = value, la | lb, view
-                picks = list(best.values())
-                if len(picks) > 1:
-                    picks.sort(reverse=True)
-                    bar = picks[0][0] - spread * count * (need - count)
-                    picks = [p for p in picks[:width] if p[0] >= bar]
-                table.append(picks)
-            tables.append(table)
-        lanes = tables[-1][need][0][1]
-        return sorted(kept.union(g for g in free if lanes & self._lanes[g]))
+            left, right = groups.pop(a), groups.pop(b)
+            both = left.joined(right)
+            for other, group in groups.items():
+                heappush(queue, (self._rank(group, both), other, number))
+            groups[number] = both
+            number += 1
+            yield _Join(a, b, both.lanes, self._spread(both.gpus))
+
+    def _rank(self, a: _Group, b: _Group) -> tuple[bool, int, float]:
+        """Order joins so that tables stay short: look-alikes first, then small, then close."""
+        difference = self._singles[a.gpus[0]].links ^ self._singles[b.gpus[0]].links
+        told_apart = bool(difference & ~(a.lanes | b.lanes))
+        mean_link = (a.links & b.lanes) % self._full_lane / (len(a.gpus) * len(b.gpus))
+        return told_apart, len(a.gpus) + len(b.gpus), -mean_link
+
+    def _spread(self, members: list[int]) -> int:
+        outsiders = set(self._gpus).difference(members)
+        views = ([self._links[outsider][gpu] for gpu in members] for outsider in outsiders)
+        return max((max(view) - min(view) for view in views), default=0)
