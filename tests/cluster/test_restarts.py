@@ -1,0 +1,86 @@
+"""Pods keep their GPUs, and the node its resource, whatever restarts and in whichever order."""
+
+from pathlib import Path
+
+from .harness import GpuCounts, wait_until
+
+
+def test_gpu_is_kept_over_container_kubelet_and_agent_restarts(cluster, agent):
+    pod = cluster.run_pod(gpus=1)
+    (gpu,) = pod.gpu_nodes()
+
+    pod.restart_container()
+    assert pod.gpu_nodes() == {gpu}
+
+    cluster.restart_kubelet()
+    cluster.wait_for_gpus(8)
+    pod.restart_container()
+    assert pod.gpu_nodes() == {gpu}
+
+    assert agent.stop() == 0
+    cluster.wait_for_gpus(0)
+    agent.start()
+    cluster.wait_for_gpus(8)
+    pod.restart_container()
+    assert pod.gpu_nodes() == {gpu}
+
+    (other_gpu,) = cluster.run_pod(gpus=1).gpu_nodes()
+    assert other_gpu != gpu
+
+
+def test_pods_outlive_the_agent(cluster, agent):
+    pods = [cluster.create_pod(image="debian-12", gpus=1) for _ in range(2)]
+    containers = [pod.wait_until_running() for pod in pods]
+    gpus = [pod.gpu_nodes() for pod in pods]
+    assert len(gpus[0] ^ gpus[1]) == 2
+
+    assert agent.stop() == 0
+    cluster.wait_for_gpus(0)
+    assert [pod.container_id() for pod in pods] == containers
+
+    # The kubelet replays its stored replies for five minutes after it loses a plugin.
+    pods[0].restart_container()
+    cluster.restart_kubelet()
+    pods[1].restart_container()
+
+    assert cluster.gpus().allocatable == 0
+    assert [pod.gpu_nodes() for pod in pods] == gpus
+    for pod in pods:
+        assert pod.load_libraries("libcuda.so.1") == {"libcuda.so.1": "loaded, CUDA 13000"}
+
+
+def test_agent_may_start_before_the_kubelet(cluster, start_agent):
+    cluster.stop_kubelet()
+    start_agent().wait_until_live()
+
+    cluster.start_kubelet()
+
+    cluster.wait_for_gpus(8)
+    assert len(cluster.run_pod(gpus=1).gpu_nodes()) == 1
+
+
+def test_new_agent_takes_over_from_one_that_it_overlaps(cluster, agent, start_agent):
+    start_agent().wait_until_ready()
+
+    assert agent.stop() == 0
+
+    cluster.wait_for_node_report()
+    cluster.wait_for_gpus(8)
+    assert len(cluster.run_pod(gpus=8).gpu_nodes()) == 8
+    assert cluster.gpus() == GpuCounts(allocatable=8, capacity=8)
+
+
+def test_killed_agent_leaves_no_process_and_starts_again(cluster, agent):
+    pod = cluster.run_pod(gpus=1)
+    container = pod.container_id()
+    children = [Path("/proc", str(pid)) for pid in agent.child_pids()]
+    assert children, "the agent has no NVML worker"
+
+    agent.kill()
+
+    wait_until("the agent's children are gone", lambda: not any(map(Path.exists, children)))
+    cluster.wait_for_gpus(0)
+    agent.start()
+    cluster.wait_for_gpus(8)
+    assert pod.container_id() == container
+    assert len(pod.gpu_nodes() | cluster.run_pod(gpus=7).gpu_nodes()) == 8
