@@ -1,0 +1,46 @@
+PYTHON ?= python3
+CONTAINERD ?= 2
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint bench lab test-cluster protos constraints
+
+demo: .venv/.runtime
+	@$(BIN)/gpulet demo
+
+test: .venv/.development
+	$(BIN)/pytest --ignore tests/cluster --numprocesses 4 --quiet
+
+lint: .venv/.development
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.runtime
+	$(BIN)/python -m bench
+
+lab: .venv/.development
+	lab/install
+	lab/run --containerd $(CONTAINERD)
+
+test-cluster: .venv/.development
+	lab/install
+	lab/run --containerd $(CONTAINERD) $(BIN)/pytest tests/cluster
+
+protos: .venv/.development
+	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src $$(find src -name '*.proto')
+
+constraints: .venv/.development
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/.development: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@ .venv/.runtime

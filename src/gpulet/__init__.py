@@ -1,0 +1,3 @@
+"""NVIDIA GPUs for Kubernetes pods."""
+
+__version__ = "0.1.0"

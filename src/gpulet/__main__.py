@@ -1,0 +1,3 @@
+from gpulet.cli.main import main
+
+raise SystemExit(main())

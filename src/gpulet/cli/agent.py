@@ -1,0 +1,30 @@
+import asyncio
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from gpulet.agent.agent import Agent
+from gpulet.agent.control import control_socket
+from gpulet.cli.node import machine_for
+from gpulet.cli.parser import settings_of
+from gpulet.errors import InputError
+from gpulet.system.files import check_socket_path, make_folder
+from gpulet.system.logs import log_to_stderr
+
+
+def run(call: Namespace) -> int:
+    settings = settings_of(call)
+    state_dir = Path(settings.state_dir).absolute()
+    check_socket_path(control_socket(state_dir), "--state-dir")
+    try:
+        make_folder(state_dir)
+        if not os.access(state_dir, os.W_OK):
+            raise PermissionError(0, "it is not writable")
+    except OSError as error:
+        raise InputError(
+            f"cannot use the state folder {state_dir}: {error.strerror}; "
+            "run the agent as root, or set GPULET_STATE_DIR"
+        ) from error
+    log_to_stderr()
+    asyncio.run(Agent(settings, machine_for(settings, state_dir)).run())
+    return 0

@@ -1,0 +1,10 @@
+import asyncio
+from argparse import Namespace
+
+from gpulet.cli.status import print_status
+from gpulet.demo.tour import tour
+
+
+def run(_: Namespace) -> int:
+    asyncio.run(tour(print_status))
+    return 0

@@ -1,0 +1,38 @@
+"""Parses the command line and turns errors into messages and exit statuses."""
+
+import os
+import pkgutil
+import sys
+
+from gpulet.cli.parser import build_parser
+from gpulet.errors import GpuletError
+
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        call = build_parser().parse_args(arguments)
+        status: int = pkgutil.resolve_name(f"gpulet.cli.{call.handler}")(call)
+        sys.stdout.flush()
+    except GpuletError as error:
+        return _fail(str(error), error.exit_status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return PIPE_CLOSED
+    except OSError as error:
+        remedy = "; run this as root" if isinstance(error, PermissionError) else ""
+        return _fail(
+            f"{error.filename}: {error.strerror}{remedy}" if error.filename else str(error), 1
+        )
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return status
+
+
+def _fail(message: str, status: int) -> int:
+    from gpulet.system.logs import printable
+
+    print(f"gpulet: {printable(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,67 @@
+from argparse import Namespace
+from pathlib import Path
+
+import msgspec
+
+from gpulet.cli.output import print_table, to_json
+from gpulet.cli.parser import settings_of
+from gpulet.config.documents import convert
+from gpulet.errors import InputError, suggest
+from gpulet.sim.catalogue import built_in_names, load_profile
+from gpulet.sim.node import SimulatedNode
+from gpulet.sim.profile import DriverProfile
+from gpulet.sim.state import Fault
+
+MAX_XID = 999
+
+
+def _node(call: Namespace) -> SimulatedNode:
+    return SimulatedNode(Path(settings_of(call).state_dir))
+
+
+def profiles(call: Namespace) -> int:
+    descriptions = {name: load_profile(name).description for name in built_in_names()}
+    if call.json:
+        print(to_json(descriptions), end="")
+    else:
+        print_table(["profile", "node"], descriptions.items())
+    return 0
+
+
+def xid(call: Namespace) -> int:
+    if not 1 <= call.code <= MAX_XID:
+        raise InputError(f"{call.code} is not an XID; use a code from 1 to {MAX_XID}")
+    _node(call).raise_xid(call.gpu, call.code)
+    return 0
+
+
+def inject(call: Namespace) -> int:
+    _node(call).inject(call.gpu, Fault(call.fault))
+    return 0
+
+
+def clear(call: Namespace) -> int:
+    _node(call).clear(call.gpu)
+    return 0
+
+
+def remove_driver(call: Namespace) -> int:
+    _node(call).remove_driver()
+    return 0
+
+
+def install_driver(call: Namespace) -> int:
+    node = _node(call)
+    original = node.state().profile.driver
+    libraries = {soname.partition(".so")[0]: soname for soname in original.libraries}
+    left_out = {name.partition(".so")[0] for name in call.without}
+    for name in left_out - libraries.keys():
+        raise InputError(f"--without: the driver has no {name}; {suggest(name, libraries)}")
+    changes = {
+        "version": call.version or original.version,
+        "cuda": call.cuda or original.cuda,
+        "libraries": [soname for name, soname in libraries.items() if name not in left_out],
+    }
+    driver = convert(msgspec.to_builtins(original) | changes, DriverProfile)
+    node.install_driver(driver, reload_module=not call.no_reload)
+    return 0

@@ -1,0 +1,33 @@
+import asyncio
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from gpulet.cli.node import machine_for
+from gpulet.cli.output import to_json
+from gpulet.cli.parser import settings_of
+from gpulet.errors import GpuletError, InputError
+from gpulet.hardware.monitor import Monitor
+from gpulet.sim.catalogue import profile_of, to_yaml
+from gpulet.system.logs import printable
+
+
+def run(call: Namespace) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        machine = machine_for(settings_of(call), Path(scratch))
+        inventory = asyncio.run(Monitor(machine).first_inventory())
+    for index, reason in inventory.unidentified.items():
+        print(printable(f"gpulet: GPU {index} is left out: {reason}"), file=sys.stderr)
+    if inventory.driver is None or not inventory.gpus:
+        raise GpuletError(inventory.driver_problem or "no GPU answered; check `nvidia-smi`")
+    profile = profile_of(inventory.driver, list(inventory.gpus))
+    text = to_json(profile) if call.json else to_yaml(profile)
+    if call.file:
+        try:
+            Path(call.file).write_text(text)
+        except OSError as error:
+            raise InputError(f"cannot write {call.file}: {error.strerror}") from error
+    else:
+        print(text, end="")
+    return 1 if inventory.unidentified else 0

@@ -1,0 +1,65 @@
+"""A real agent process beside a stand-in kubelet, in a folder of their own."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+from gpulet.agent.control import fetch_status
+from gpulet.config.settings import SETTINGS
+from gpulet.kubelet.stand_in import StandInKubelet
+from gpulet.model.status import Status
+from gpulet.sim.node import SimulatedNode
+
+
+class Rig:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.state_dir = folder / "state"
+        self.kubelet = StandInKubelet(folder)
+        self.node = SimulatedNode(self.state_dir)
+        self.agents: list[subprocess.Popen[bytes]] = []
+        self._log = folder / "agent.log"
+
+    def start_agent(
+        self, *arguments: str, env: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
+        """The caller's own settings and cluster credentials do not reach it."""
+        foreign = {name for setting in SETTINGS.values() for name in setting.variables}
+        foreign |= {"KUBECONFIG", "KUBERNETES_SERVICE_HOST", "NODE_NAME"}
+        environment = {name: value for name, value in os.environ.items() if name not in foreign} | {
+            "GPULET_STATE_DIR": str(self.state_dir),
+            "GPULET_HTTP_ADDRESS": "127.0.0.1:0",
+            "KUBELET_SOCKET": str(self.kubelet.socket),
+            "POD_RESOURCES_SOCKET": str(self.kubelet.pod_resources_socket),
+            **(env or {}),
+        }
+        command = [sys.executable, "-P", "-m", "gpulet", "agent", *arguments]
+        with self._log.open("ab") as log:
+            self.agents.append(subprocess.Popen(command, env=environment, stderr=log))
+        return self.agents[-1]
+
+    def log(self) -> str:
+        return self._log.read_text() if self._log.exists() else ""
+
+    async def status(self) -> Status:
+        return await asyncio.to_thread(fetch_status, self.state_dir)
+
+
+@contextlib.asynccontextmanager
+async def open_rig() -> AsyncIterator[Rig]:
+    """The kubelet is not started yet."""
+    # Not in $TMPDIR, which can be too long for a socket's path.
+    with tempfile.TemporaryDirectory(prefix="gpulet-", dir="/tmp") as folder:
+        rig = Rig(Path(folder))
+        try:
+            yield rig
+        finally:
+            for agent in rig.agents:
+                agent.kill()
+                agent.wait()
+            await rig.kubelet.stop()

@@ -1,0 +1,88 @@
+"""The demo's script. Every figure and name in its output comes from the running agent."""
+
+import os
+import time
+from collections.abc import Callable
+
+from gpulet.demo.rig import Rig, open_rig
+from gpulet.errors import GpuletError
+from gpulet.kubelet.stand_in import Admission, Unschedulable
+from gpulet.model.status import Status
+
+PROFILE = "a100x8"
+GPU_COUNT = 8
+
+
+async def tour(show_status: Callable[[Status], None]) -> None:
+    async with open_rig() as rig:
+        try:
+            await _start(rig)
+            show_status(await rig.status())
+            await _admit_pods(rig)
+            await _restart_kubelet(rig)
+            await _fail_gpu(rig)
+        except TimeoutError:
+            raise GpuletError(f"the agent did not respond in time: {rig.log()}") from None
+    print("\nNext: `gpulet agent --simulate h100x8` gives a real cluster's node the same GPUs.")
+
+
+def _step(title: str) -> None:
+    print(f"\n== {title}\n")
+
+
+async def _timed_until_healthy(rig: Rig, count: int) -> str:
+    started = time.perf_counter()
+    await rig.kubelet.until(lambda: len(rig.kubelet.healthy()) == count)
+    return f"{(time.perf_counter() - started) * 1000:.0f} ms"
+
+
+async def _start(rig: Rig) -> None:
+    _step("The real agent starts on a simulated node, beside a stand-in kubelet")
+    await rig.kubelet.start()
+    rig.start_agent("--simulate", PROFILE)
+    print(f"The kubelet has its GPUs after {await _timed_until_healthy(rig, GPU_COUNT)}.\n")
+
+
+async def _admit(rig: Rig, pod: str, count: int) -> Admission | None:
+    try:
+        admission = await rig.kubelet.admit(pod, count)
+    except Unschedulable as reason:
+        print(f"{pod:10} asks for {count}: Pending ({reason})")
+        return None
+    gpus = [gpu for gpu in (await rig.status()).gpus if gpu.uuid in admission.device_ids]
+    given = ", ".join(f"GPU {gpu.index} (/dev/nvidia{gpu.minor})" for gpu in gpus)
+    print(f"{pod:10} asks for {count}: {given}")
+    return admission
+
+
+async def _admit_pods(rig: Rig) -> None:
+    _step("Pods are admitted. Each gets GPUs that sit close together")
+    for pod, count in (("notebook", 1), ("training", 4), ("finetune", 2)):
+        await _admit(rig, pod, count)
+    reply = rig.kubelet.pods["notebook"].reply
+    print("\nAll that notebook needs is in the kubelet's reply, so stock runc can start it:")
+    print(f"  nodes      {' '.join(node.container_path for node in reply.devices)}")
+    print(
+        f"  variables  {' '.join(f'{name}={value}' for name, value in sorted(reply.envs.items()))}"
+    )
+    print(f"  mounts     {len(reply.mounts)}, read-only, such as")
+    for mount in reply.mounts:
+        if mount.container_path.endswith(("gnu/libcuda.so.1", "nvidia-smi", "nvidia.icd")):
+            source = os.path.basename(os.path.realpath(mount.host_path))
+            print(f"             {mount.container_path} <- {source}")
+
+
+async def _restart_kubelet(rig: Rig) -> None:
+    _step("The kubelet restarts, and deletes every plugin's socket")
+    await rig.kubelet.restart()
+    print(f"The agent has registered again after {await _timed_until_healthy(rig, GPU_COUNT)}.")
+
+
+async def _fail_gpu(rig: Rig) -> None:
+    taken = {uuid for pod in rig.kubelet.pods.values() for uuid in pod.device_ids}
+    spare = next(gpu for gpu in (await rig.status()).gpus if gpu.uuid not in taken)
+    _step(f"GPU {spare.index}, the last free one, falls off the bus (XID 79)")
+    rig.node.raise_xid(str(spare.index), 79)
+    delay = await _timed_until_healthy(rig, GPU_COUNT - 1)
+    print(f"The kubelet knows after {delay}: {(await rig.status()).summary}.")
+    await _admit(rig, "inference", 1)

@@ -1,0 +1,24 @@
+"""Errors that end a command with a message in place of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class GpuletError(Exception):
+    """A problem whose message says what failed and what to try."""
+
+    exit_status = 1
+
+
+class InputError(GpuletError):
+    """A wrong call or a bad file."""
+
+    exit_status = 2
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The remedy for an unknown name: its nearest neighbour, or else every choice."""
+    by_lower_case = {name.lower(): name for name in known}
+    if nearest := difflib.get_close_matches(word.lower()[:100], by_lower_case, n=1):
+        return f"did you mean {by_lower_case[nearest[0]]}?"
+    return f"use one of: {', '.join(by_lower_case.values())}"

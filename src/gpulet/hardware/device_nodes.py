@@ -1,0 +1,136 @@
+"""Makes sure that the device nodes exist which a container will be given.
+
+After boot they are often missing: NVIDIA's own tools create them on first use.
+"""
+
+import logging
+import os
+import stat
+import subprocess
+from pathlib import Path
+
+from gpulet.hardware import kernel
+from gpulet.hardware.driver.installation import Installation
+from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.model.edits import DeviceNode
+from gpulet.model.hardware import Gpu, Platform
+from gpulet.system.files import replacing, write_link
+
+log = logging.getLogger(__name__)
+
+MODPROBE_DEADLINE_SECONDS = 30
+# Each node's name in /proc/devices, and its minor.
+CONTROL_NODES = {
+    "/dev/nvidiactl": ("nvidia", 255),
+    "/dev/nvidia-uvm": ("nvidia-uvm", 0),
+    "/dev/nvidia-uvm-tools": ("nvidia-uvm", 1),
+    "/dev/nvidia-modeset": ("nvidia", 254),
+}
+NEEDED_BY_CUDA = ("/dev/nvidiactl", "/dev/nvidia-uvm")
+
+
+class NodeUnavailable(DriverUnavailable):
+    pass
+
+
+class DeviceNodes:
+    """One pass over the nodes. Unless `repair` is set, it only looks."""
+
+    def __init__(self, machine: Machine, installation: Installation, *, repair: bool) -> None:
+        self._machine = machine
+        self._installation = installation
+        self._repair = repair
+        telltales = installation.device_paths or NEEDED_BY_CUDA
+        has_own_nodes = any(installation.root.resolve(path) for path in telltales)
+        self._root = installation.root if has_own_nodes else machine.host
+        self._majors = self._read_majors()
+
+    def shared(self) -> tuple[DeviceNode, ...]:
+        """The nodes that every GPU container needs."""
+        if self._installation.platform is not Platform.LINUX:
+            paths = self._installation.device_paths
+            if nodes := tuple(filter(None, map(self._existing, paths))):
+                return nodes
+            missing = ", ".join(paths[:3]) or "the GPU's device nodes"
+            raise NodeUnavailable(f"{missing} not found; check that the GPU's driver is running")
+        if self._repair and "nvidia" in self._majors and "nvidia-uvm" not in self._majors:
+            self._load_uvm()
+        found = (
+            self._ensure(path, module, minor, needed=path in NEEDED_BY_CUDA)
+            for path, (module, minor) in CONTROL_NODES.items()
+        )
+        return tuple(filter(None, found))
+
+    def of_gpu(self, gpu: Gpu) -> tuple[DeviceNode, ...]:
+        if self._installation.platform is not Platform.LINUX:
+            return ()
+        if gpu.minor is None:
+            raise NodeUnavailable("the driver does not tell which /dev/nvidiaN it is")
+        own = self._ensure(f"/dev/nvidia{gpu.minor}", "nvidia", gpu.minor, needed=True)
+        drm = kernel.drm_names(self._machine, gpu.pci_address) if gpu.pci_address else []
+        return tuple(filter(None, [own, *(self._existing(f"/dev/dri/{name}") for name in drm)]))
+
+    def _read_majors(self) -> dict[str, int]:
+        majors = kernel.character_majors(self._machine)
+        return {name.removesuffix("-frontend"): major for name, major in majors.items()}
+
+    def _existing(self, path: str) -> DeviceNode | None:
+        for root in (self._root, self._machine.host):
+            if resolved := root.resolve(path):
+                return DeviceNode(path, root.host_path(resolved))
+        return None
+
+    def _ensure(self, path: str, module: str, minor: int, *, needed: bool) -> DeviceNode | None:
+        cause = f"the {module} module is not loaded; run `modprobe {module}` on the host"
+        if self._repair and module in self._majors:
+            try:
+                self._make(path, os.makedev(self._majors[module], minor))
+            except OSError as error:
+                cause = f"{error.strerror}; run the agent as root, with the host's /dev writable"
+        node = self._existing(path)
+        if node is None and needed and self._repair:
+            raise NodeUnavailable(f"cannot create {self._root.host_path(path)}: {cause}")
+        return node
+
+    def _make(self, path: str, number: int) -> None:
+        seen = self._root.seen(self._root.resolve(path) or path)
+        status = os.stat(seen) if os.path.exists(seen) else None
+        if status and not stat.S_ISCHR(status.st_mode):
+            return
+        # A module that was loaded again may have been given another major.
+        if not status or status.st_rdev != number:
+            with replacing(Path(seen)) as temporary:
+                os.mknod(temporary, stat.S_IFCHR, number)
+                temporary.chmod(0o666)
+            log.info("created %s", self._root.host_path(path))
+        # systemd drops a container's access on reload to any node that it cannot find by number.
+        host = self._machine.host
+        link = host.seen(f"dev/char/{os.major(number)}:{os.minor(number)}")
+        if not os.path.islink(link):
+            target = os.path.relpath(self._root.host_path(path), host.host_path("dev/char"))
+            write_link(Path(link), target)
+
+    def _load_uvm(self) -> None:
+        """Runs the modprobe of the root that has the module: a driver container's or the host's."""
+        failure = ""
+        for root in dict.fromkeys((self._installation.root, self._machine.host)):
+            chroot = [] if root.seen_at == "/" else ["chroot", root.seen_at]
+            try:
+                failure = subprocess.run(
+                    [*chroot, "modprobe", "nvidia-uvm"],
+                    env={"PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"},
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    timeout=MODPROBE_DEADLINE_SECONDS,
+                ).stderr
+            except (OSError, subprocess.TimeoutExpired) as error:
+                failure = str(error)
+            self._majors = self._read_majors()
+            if "nvidia-uvm" in self._majors:
+                log.info("loaded the nvidia-uvm module")
+                return
+        raise NodeUnavailable(
+            f"cannot load the nvidia-uvm module, which CUDA needs ({failure.strip()}); "
+            "run `modprobe nvidia-uvm` on the host"
+        )

@@ -1,0 +1,1 @@
+"""Finds the driver's files, wherever a platform keeps them."""

@@ -1,0 +1,47 @@
+"""A driver that was found on disk."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpulet.hardware.elf import read_soname
+from gpulet.hardware.machine import Root
+from gpulet.model.hardware import DriverFiles, Platform
+
+NVML = "libnvidia-ml.so.1"
+CUDA = "libcuda.so.1"
+
+
+@dataclass(frozen=True)
+class Installation:
+    platform: Platform
+    root: Root
+    files: DriverFiles
+    nvml: tuple[str, ...] = ()
+    """The libraries to load, NVML last, as the agent sees them. Empty if there is no NVML."""
+    device_paths: tuple[str, ...] = ()
+    """The platform's device nodes, where they are not the usual /dev/nvidia*."""
+
+    def seen(self, host_path: str) -> str:
+        return self.root.seen(os.path.relpath(host_path, self.root.on_host))
+
+
+def libraries_among(root: Root, paths: Iterable[str], architecture: str) -> dict[str, str]:
+    """Resolved paths by SONAME, the first of each, leaving out stubs and foreign builds."""
+    libraries: dict[str, str] = {}
+    for path in paths:
+        resolved = root.resolve(path)
+        if not resolved or "stubs" in resolved.split("/"):
+            continue
+        if soname := read_soname(root.seen(resolved), architecture):
+            libraries.setdefault(soname, resolved)
+    return libraries
+
+
+def first_file(root: Root, folders: Iterable[str], *names: str) -> str | None:
+    paths = (root.resolve(f"{folder}/{name}") for folder in folders for name in names)
+    return next((path for path in paths if path and os.path.isfile(root.seen(path))), None)
+
+
+def on_host(root: Root, paths: dict[str, str] | dict[str, str | None]) -> dict[str, str]:
+    return {name: root.host_path(path) for name, path in paths.items() if path}

@@ -1,0 +1,73 @@
+"""Searches the node's roots for a driver, and notices when that driver changes."""
+
+import os
+import time
+
+from gpulet.hardware import kernel
+from gpulet.hardware.driver.installation import Installation
+from gpulet.hardware.driver.linux import find_linux_driver
+from gpulet.hardware.driver.tegra import find_tegra_driver
+from gpulet.hardware.driver.wsl import find_wsl_driver
+from gpulet.hardware.machine import DriverUnavailable, Machine
+
+DRIVER_CONTAINER_ROOT = "run/nvidia/driver"
+SETTLE_SECONDS = 10
+
+
+def find_driver(machine: Machine) -> Installation:
+    top = machine.driver_root or machine.host
+    loaded = kernel.module_version(machine)
+    problems = []
+    for root in filter(None, (top.inner(DRIVER_CONTAINER_ROOT), top)):
+        try:
+            found = (
+                find_wsl_driver(root, machine.architecture)
+                or find_linux_driver(root, machine.architecture, loaded)
+                or find_tegra_driver(root, machine)
+            )
+        except DriverUnavailable as problem:
+            problems.append(problem)
+        else:
+            if found:
+                return found
+    seen_as = f" (seen at {top.seen_at})" if top.seen_at != top.on_host else ""
+    raise next(iter(problems), None) or DriverUnavailable(
+        f"no NVIDIA driver (libnvidia-ml.so) under {top.on_host}{seen_as}; "
+        "install one, or point --nvidia-driver-root at it"
+    )
+
+
+class DriverSearch:
+    """Repeats the search only when it could come out differently."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._found: Installation | None = None
+        self._watched: list[str] = []
+        self._revision: object = None
+        self._changed_at = 0.0
+
+    def current(self) -> Installation:
+        if self._found:
+            if (revision := self._read_revision()) != self._revision:
+                self._revision, self._changed_at = revision, time.monotonic()
+            # An installer may still be filling files that it has already created.
+            if time.monotonic() - self._changed_at > SETTLE_SECONDS:
+                return self._found
+        self._found = None  # Stays so if the search raises.
+        self._found = found = find_driver(self._machine)
+        files = found.files
+        paths = [found.seen(path) for path in (files.libraries | files.programs).values()]
+        self._watched = sorted({*paths, *map(os.path.dirname, paths)})
+        return found
+
+    def _read_revision(self) -> object:
+        return kernel.module_version(self._machine), [file_revision(p) for p in self._watched]
+
+
+def file_revision(path: str) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

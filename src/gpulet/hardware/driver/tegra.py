@@ -1,0 +1,68 @@
+"""Jetson boards, whose CSV files list what a container needs."""
+
+import glob
+import os
+from collections.abc import Iterator
+
+from gpulet.hardware.driver.installation import CUDA, Installation, libraries_among, on_host
+from gpulet.hardware.machine import DriverUnavailable, Machine, Root
+from gpulet.model.hardware import DriverFiles, Gpu, Platform
+from gpulet.system.files import read_if_present
+
+CSV_DIR = "/etc/nvidia-container-runtime/host-files-for-container.d"
+# Older releases add files for CUDA, cuDNN and TensorRT, which images bring for themselves.
+CSV_FILES = ("devices.csv", "drivers.csv", "l4t.csv")
+KINDS = ("dev", "lib", "dir", "sym")
+# The host's loader cache covers these folders; an image's does not.
+LIBRARY_DIR_NAMES = ("nvidia", "tegra", "tegra-egl")
+
+
+def find_tegra_driver(root: Root, machine: Machine) -> Installation | None:
+    entries = list(_entries(root))
+    if not entries:
+        family = read_if_present(machine.sys / "devices/soc0/family") or ""
+        if root.resolve("etc/nv_tegra_release") or family.lower().startswith("tegra"):
+            raise DriverUnavailable(
+                f"this Jetson has no {' or '.join(CSV_FILES)} in {root.host_path(CSV_DIR)}; "
+                "install the nvidia-l4t-init package"
+            )
+        return None
+    listed = {path: root.resolve(path) for kind, path in entries if kind != "dev"}
+    folders = tuple(f"{path}/" for kind, path in entries if kind == "dir")
+    shared_objects = (
+        path
+        for path in listed
+        if ".so" in path and os.path.basename(os.path.dirname(path)) in LIBRARY_DIR_NAMES
+    )
+    libraries = libraries_among(root, shared_objects, machine.architecture)
+    if CUDA not in libraries:
+        raise DriverUnavailable(
+            f"no file listed in {root.host_path(CSV_DIR)} is {CUDA}; "
+            "install the nvidia-l4t-cuda package"
+        )
+    outside_folders = {path: real for path, real in listed.items() if not path.startswith(folders)}
+    files = DriverFiles(on_host(root, libraries), data=on_host(root, outside_folders))
+    devices = tuple(dict.fromkeys(path for kind, path in entries if kind == "dev"))
+    return Installation(Platform.TEGRA, root, files, device_paths=devices)
+
+
+def integrated_gpu(machine: Machine) -> Gpu:
+    model = read_if_present(machine.sys / "firmware/devicetree/base/model")
+    return Gpu(index=0, uuid="tegra", model=model and model.strip("\0\n"))
+
+
+def _entries(root: Root) -> Iterator[tuple[str, str]]:
+    for csv_path in filter(None, (root.resolve(f"{CSV_DIR}/{name}") for name in CSV_FILES)):
+        lines = (read_if_present(root.seen(csv_path)) or "").splitlines()
+        for number, line in enumerate(lines, start=1):
+            kind, _, path = (cell.strip() for cell in line.partition(","))
+            if not (kind or path) or kind.startswith("#"):
+                continue
+            if kind.lower() not in KINDS or not path.startswith("/") or not path.isprintable():
+                raise DriverUnavailable(
+                    f"{root.host_path(csv_path)}: line {number} is not `KIND, /PATH` with a kind "
+                    f"of {', '.join(KINDS)}; correct it, and save the file as UTF-8"
+                )
+            path = os.path.normpath(path).lstrip("/")
+            matches = sorted(glob.glob(path, root_dir=root.seen_at)) if "*" in path else [path]
+            yield from ((kind.lower(), f"/{match}") for match in matches)

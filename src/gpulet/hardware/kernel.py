@@ -1,0 +1,45 @@
+"""What procfs and sysfs say about the GPUs and their kernel module. None of it calls the driver."""
+
+import re
+
+from gpulet.hardware.machine import Machine
+from gpulet.system.files import list_if_present, read_if_present
+
+NVIDIA_VENDOR = "0x10de"
+DISPLAY_CLASS = "0x03"
+
+
+def module_version(machine: Machine) -> str | None:
+    """The version of the loaded kernel module."""
+    text = read_if_present(machine.proc / "driver/nvidia/version") or ""
+    found = re.search(r"NVRM version:.*?\s(\d+\.\d+(?:\.\d+)?)\b", text)
+    return found[1] if found else None
+
+
+def bound_addresses(machine: Machine) -> list[str]:
+    return list_if_present(machine.proc / "driver/nvidia/gpus")
+
+
+def character_majors(machine: Machine) -> dict[str, int]:
+    text = (read_if_present(machine.proc / "devices") or "").partition("Block devices:")[0]
+    return {name: int(major) for major, name in re.findall(r"^ *(\d+) (\S+)$", text, re.MULTILINE)}
+
+
+def pci_gpus(machine: Machine) -> list[str]:
+    devices = machine.sys / "bus/pci/devices"
+    return [
+        address
+        for address in list_if_present(devices)
+        if (read_if_present(devices / address / "vendor") or "").strip() == NVIDIA_VENDOR
+        and (read_if_present(devices / address / "class") or "").startswith(DISPLAY_CLASS)
+    ]
+
+
+def numa_node(machine: Machine, address: str) -> int | None:
+    text = (read_if_present(machine.sys / "bus/pci/devices" / address / "numa_node") or "").strip()
+    return int(text) if text.isdecimal() else None
+
+
+def drm_names(machine: Machine, address: str) -> list[str]:
+    names = list_if_present(f"{machine.sys}/bus/pci/devices/{address}/drm")
+    return [name for name in names if re.fullmatch(r"(card|renderD)\d+", name)]

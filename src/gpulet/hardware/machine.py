@@ -1,0 +1,91 @@
+"""Where the host's files are, from the point of view of an agent that may be in a pod."""
+
+import os
+import platform
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpulet.config.settings import Settings
+from gpulet.system.files import list_if_present
+
+MAX_LINKS_FOLLOWED = 40
+NVIDIA_CHART_MOUNT = "/driver-root"
+
+
+class DriverUnavailable(Exception):
+    """The driver cannot be used yet. The message gives the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Root:
+    """A folder that is `/` to the links inside it. Its methods take paths from that `/`."""
+
+    on_host: str
+    seen_at: str
+
+    def seen(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.seen_at, path.lstrip("/")))
+
+    def host_path(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.on_host, path.lstrip("/")))
+
+    def resolve(self, path: str) -> str | None:
+        """Follows links as if chrooted here. `None` if the path leads nowhere."""
+        pending, resolved, followed = path.split("/")[::-1], "", 0
+        while pending:
+            name = pending.pop()
+            if name == "..":
+                resolved = resolved.rpartition("/")[0]
+            elif name not in ("", "."):
+                here = f"{self.seen_at}{resolved}/{name}"
+                if os.path.islink(here) and followed < MAX_LINKS_FOLLOWED:
+                    target = os.readlink(here)
+                    pending += target.split("/")[::-1]
+                    resolved = "" if target.startswith("/") else resolved
+                    followed += 1
+                elif followed < MAX_LINKS_FOLLOWED and os.path.lexists(here):
+                    resolved += f"/{name}"
+                else:
+                    return None
+        return resolved or "/"
+
+    def names_in(self, folder: str) -> list[str]:
+        resolved = self.resolve(folder)
+        return list_if_present(self.seen(resolved)) if resolved else []
+
+    def inner(self, folder: str) -> "Root | None":
+        resolved = self.resolve(folder)
+        return Root(self.host_path(resolved), self.seen(resolved)) if resolved else None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """All that differs between a real node and a simulated one."""
+
+    host: Root
+    driver_root: Root | None = None
+    proc: Path = Path("/proc")
+    sys: Path = Path("/sys")
+    architecture: str = field(default_factory=platform.machine)
+    nvml_loader: str = "ctypes:CDLL"
+    """What the NVML worker calls with a library's path to load it."""
+
+    def exists_on_host(self, path: str) -> bool:
+        return any(
+            os.path.exists(root.seen(os.path.relpath(path, root.on_host)))
+            for root in (self.driver_root, self.host)
+            if root and Path(path).is_relative_to(root.on_host)
+        )
+
+
+def real_machine(settings: Settings) -> Machine:
+    host = Root("/", os.path.abspath(settings.host_root))
+    if not (settings.nvidia_driver_root or settings.container_driver_root):
+        return Machine(host)
+    on_host = os.path.abspath(settings.nvidia_driver_root or "/")
+    seen_at = settings.container_driver_root or (
+        NVIDIA_CHART_MOUNT if os.path.isdir(NVIDIA_CHART_MOUNT) else host.seen(on_host)
+    )
+    driver_root = Root(on_host, os.path.abspath(seen_at))
+    shows_whole_host = on_host == "/" and host.seen_at == "/"
+    return Machine(driver_root if shows_whole_host else host, driver_root)

@@ -1,0 +1,1 @@
+"""NVML, confined to a child process because it can hang or crash."""

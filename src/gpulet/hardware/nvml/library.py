@@ -1,0 +1,60 @@
+"""Loads NVML for pynvml, and gives every optional call one meaning for each outcome."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from gpulet.hardware.nvml.messages import Return
+
+# pynvml asks only for the newest symbols. These older ones take the same arguments, ignore
+# the extra ones, or fill a leading part of the same structure.
+OLDER_SYMBOLS = {
+    "nvmlInitWithFlags": ("nvmlInit_v2", "nvmlInit"),
+    "nvmlDeviceGetCount_v2": ("nvmlDeviceGetCount",),
+    "nvmlDeviceGetHandleByIndex_v2": ("nvmlDeviceGetHandleByIndex",),
+    "nvmlDeviceGetPciInfo_v3": ("nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo"),
+    "nvmlDeviceGetNvLinkRemotePciInfo_v2": ("nvmlDeviceGetNvLinkRemotePciInfo",),
+    "nvmlEventSetWait_v2": ("nvmlEventSetWait",),
+}
+
+# These are about the GPU or the driver. Any other failure is only about the one query.
+OUT_OF_REACH = {
+    Return.UNINITIALIZED,
+    Return.DRIVER_NOT_LOADED,
+    Return.GPU_IS_LOST,
+    Return.RESET_REQUIRED,
+    Return.VERSION_MISMATCH,
+}
+
+
+class _WithOlderSymbols:
+    def __init__(self, library: object) -> None:
+        self._library = library
+
+    def __getattr__(self, name: str) -> Any:
+        for symbol in (name, *OLDER_SYMBOLS.get(name, ())):
+            if hasattr(self._library, symbol):
+                return getattr(self._library, symbol)
+        raise AttributeError(name)
+
+
+def load(loader: str, paths: tuple[str, ...]) -> None:
+    """Loads by path, so that the agent's own loader path has no say. NVML comes last."""
+    if pynvml.nvmlLib is None:
+        open_library = pkgutil.resolve_name(loader)
+        libraries = [open_library(path) for path in paths]
+        pynvml.nvmlLib = _WithOlderSymbols(libraries[-1])
+
+
+def optional(query: Callable[..., Any], *arguments: object) -> Any:
+    """The answer, or `None` if this GPU or driver has none. Raises if the GPU is out of reach."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in OUT_OF_REACH:
+            raise
+    except UnicodeDecodeError:
+        pass
+    return None

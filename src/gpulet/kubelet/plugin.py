@@ -1,0 +1,196 @@
+"""Keeps one resource registered with the kubelet.
+
+The kubelet never reopens a stream that ended, and deletes every socket when it starts. It also
+keys plugins by resource name: when any stream of a resource ends, it drops whichever plugin
+registered last, and does not go back to an earlier one whose stream is still open.
+"""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from gpulet.kubelet import rpc
+from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.kubelet.neighbours import Neighbours, look_around, socket_name
+from gpulet.kubelet.pod_resources import has_healthy_devices
+from gpulet.kubelet.service import OPTIONS, PluginService
+from gpulet.model.offers import Offer
+from gpulet.model.status import PluginState, ResourceStatus
+from gpulet.system.logs import Notice
+from gpulet.system.tasks import Alarm
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 1.0
+FIRST_RETRY_SECONDS = 0.002
+REGISTER_DEADLINE_SECONDS = 10
+STREAM_DEADLINE_SECONDS = 10
+QUIET_WAIT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class KubeletSockets:
+    registration: Path
+    pod_resources: Path
+
+
+class Plugin:
+    def __init__(self, offer: Offer, sockets: KubeletSockets, started_at: float) -> None:
+        self.alarm = Alarm()
+        self.service = PluginService(offer, on_stream_change=self.alarm.ring)
+        self._resource = offer.resource
+        self._kubelet = sockets
+        self._socket = sockets.registration.with_name(socket_name(offer.resource, started_at))
+        self._server: grpc.aio.Server | None = None
+        self._state = PluginState.WAITING
+        self._reason: str | None = "not registered yet"
+        self._notice = Notice(log)
+        self._retry_seconds = FIRST_RETRY_SECONDS
+
+    def status(self) -> ResourceStatus:
+        devices = self.service.offer.devices
+        healthy = sum(device.healthy for device in devices)
+        return ResourceStatus(self._resource, len(devices), healthy, self._state, self._reason)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if await self._register():
+                    registered_at = time.monotonic()
+                    cause = await self._stay_registered()
+                    log.info("%s: %s", self._resource, cause)
+                    self._state, self._reason = PluginState.WAITING, cause
+                    await self._stop_serving()
+                    if time.monotonic() - registered_at > self._retry_seconds * 10:
+                        self._retry_seconds = FIRST_RETRY_SECONDS
+                    await asyncio.sleep(self._next_pause())
+                else:
+                    await self.alarm.sleep(self._next_pause())
+        finally:
+            await self._stop_serving()
+
+    def _next_pause(self) -> float:
+        """Short at first: a starting kubelet has its socket a moment before it listens."""
+        pause = self._retry_seconds
+        self._retry_seconds = min(pause * 2, CHECK_SECONDS)
+        return pause
+
+    def folder_changed(self) -> None:
+        if not self._kubelet.registration.exists():
+            self._retry_seconds = FIRST_RETRY_SECONDS
+        self.alarm.ring()
+
+    async def _register(self) -> bool:
+        kubelet = self._kubelet.registration
+        if not kubelet.exists():
+            return self._wait(f"no kubelet at {kubelet}; start it, or correct --kubelet-socket")
+        neighbours = self._look_around()
+        if reason := self._reason_to_stand_by(neighbours) or await self._unknown_rival(neighbours):
+            await self._stop_serving()
+            return self._wait(reason, PluginState.STANDING_BY)
+        request = api.RegisterRequest(
+            version=rpc.API_VERSION,
+            endpoint=self._socket.name,
+            resource_name=self._resource,
+            options=OPTIONS,
+        )
+        self.service.mute(False)
+        try:
+            if not (self._server and self._socket.exists()):
+                await self._stop_serving()
+                self._server = await rpc.serve(self._socket, self.service.handlers())
+            async with rpc.connect(kubelet) as channel:
+                await rpc.REGISTER.call(channel, request, REGISTER_DEADLINE_SECONDS)
+        except OSError as error:
+            return self._wait(f"{error}; run the agent as root, with that folder writable")
+        except rpc.CallFailed as error:
+            if error.unreachable:
+                return self._wait(f"the kubelet does not answer at {kubelet}; check that it runs")
+            return self._wait(f"the kubelet refused the registration: {error}")
+        return True
+
+    async def _stay_registered(self) -> str:
+        """Returns why a new registration is needed."""
+        deadline = time.monotonic() + STREAM_DEADLINE_SECONDS
+        kubelet = _identity(self._kubelet.registration)
+        was_watched = False
+        seen = self._look_around()
+        while True:
+            if not self._socket.exists() or _identity(self._kubelet.registration) != kubelet:
+                return "the kubelet restarted, or a socket was deleted"
+            was_watched |= self.service.is_watched
+            if not self.service.is_watched and (was_watched or time.monotonic() > deadline):
+                return "the kubelet stopped watching"
+            neighbours = self._look_around()
+            if seen.contenders - neighbours.contenders:
+                return "another plugin for this resource has left"
+            if seen.strangers - neighbours.strangers and await self._is_dropped():
+                return "the kubelet dropped this resource when another plugin left"
+            seen = neighbours
+            # Hanging up would make the kubelet drop the newcomer, so the stream only falls silent.
+            reason = self._reason_to_stand_by(neighbours)
+            self.service.mute(reason is not None)
+            if reason:
+                self._wait(reason, PluginState.STANDING_BY)
+            elif was_watched and self._state is not PluginState.REGISTERED:
+                self._state, self._reason = PluginState.REGISTERED, None
+                self._notice.report(None)
+                log.info("%s: registered with the kubelet", self._resource)
+            await self.alarm.sleep(CHECK_SECONDS)
+
+    def _look_around(self) -> Neighbours:
+        return look_around(self._kubelet.registration, self._socket.name, self._resource)
+
+    def _reason_to_stand_by(self, neighbours: Neighbours) -> str | None:
+        if neighbours.rivals:
+            return _rival_remedy(neighbours.rivals)
+        if any(name > self._socket.name for name in neighbours.agents):
+            return "a newer gpulet agent serves it"
+        return None
+
+    async def _unknown_rival(self, neighbours: Neighbours) -> str | None:
+        """Someone serves the resource if the kubelet has healthy devices that are not gpulet's."""
+        may_have_rival = neighbours.strangers and not neighbours.agents
+        if may_have_rival and await has_healthy_devices(
+            self._kubelet.pod_resources, self._resource
+        ):
+            return _rival_remedy(neighbours.strangers)
+        return None
+
+    async def _is_dropped(self) -> bool:
+        await asyncio.sleep(QUIET_WAIT_SECONDS)  # The kubelet needs a moment to notice too.
+        return await has_healthy_devices(self._kubelet.pod_resources, self._resource) is False
+
+    def _wait(self, reason: str, state: PluginState = PluginState.WAITING) -> bool:
+        self._state, self._reason = state, reason
+        # What passes within the first few retries is part of any kubelet restart.
+        if self._retry_seconds > QUIET_WAIT_SECONDS or self.service.is_watched:
+            self._notice.report(f"{self._resource}: {state}: {reason}")
+        return False
+
+    async def _stop_serving(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            await server.stop(grace=None)
+            self._socket.unlink(missing_ok=True)
+
+
+def _rival_remedy(sockets: frozenset[str]) -> str:
+    return (
+        f"another device plugin serves it ({' or '.join(sorted(sockets))}); remove that plugin "
+        "from this node and gpulet takes over (GKE: set the node pool label "
+        "gke-no-default-nvidia-gpu-device-plugin=true; Bottlerocket: set "
+        "settings.kubelet-device-plugins.nvidia.enabled=false)"
+    )
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

@@ -1,0 +1,75 @@
+"""One device plugin for each offer."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+
+from gpulet.kubelet.neighbours import socket_name
+from gpulet.kubelet.plugin import CHECK_SECONDS, KubeletSockets, Plugin
+from gpulet.model.offers import Offer
+from gpulet.model.status import ResourceStatus
+from gpulet.system import inotify
+from gpulet.system.files import check_socket_path
+from gpulet.system.tasks import Alarm, supervise
+
+log = logging.getLogger(__name__)
+
+
+class Plugins:
+    def __init__(self, sockets: KubeletSockets) -> None:
+        self._sockets = sockets
+        self._started_at = time.time()
+        self._plugins: dict[str, Plugin] = {}
+        self._alarm = Alarm()
+        own_socket = sockets.registration.with_name(socket_name("", self._started_at))
+        check_socket_path(own_socket, "--kubelet-socket")
+
+    def publish(self, offers: Iterable[Offer]) -> None:
+        """A resource that is still offered stays registered."""
+        earlier, self._plugins = self._plugins, {}
+        for offer in offers:
+            plugin = earlier.get(offer.resource) or Plugin(offer, self._sockets, self._started_at)
+            plugin.service.update(offer)
+            self._plugins[offer.resource] = plugin
+        self._alarm.ring()
+
+    def statuses(self) -> tuple[ResourceStatus, ...]:
+        return tuple(plugin.status() for plugin in self._plugins.values())
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._watch_folder())
+            running: dict[Plugin, asyncio.Task[None]] = {}
+            while True:
+                for plugin in running.keys() - self._plugins.values():
+                    task = running.pop(plugin)
+                    task.cancel()
+                    await asyncio.wait([task])
+                for resource, plugin in self._plugins.items():
+                    if plugin not in running:
+                        running[plugin] = group.create_task(supervise(resource, plugin.run))
+                await self._alarm.sleep(None)
+
+    async def _watch_folder(self) -> None:
+        """Only makes plugins react sooner: they check each second in any case."""
+        try:
+            watch = inotify.FolderWatch()
+        except OSError as error:
+            log.warning("no inotify (%s), so a kubelet restart takes a second to notice", error)
+            return
+
+        def changed() -> None:
+            watch.drain()
+            for plugin in self._plugins.values():
+                plugin.folder_changed()
+
+        loop = asyncio.get_running_loop()
+        loop.add_reader(watch, changed)
+        try:
+            while True:
+                watch.add(self._sockets.registration.parent, inotify.ENTRIES)
+                await asyncio.sleep(CHECK_SECONDS * 2)
+        finally:
+            loop.remove_reader(watch)
+            watch.close()

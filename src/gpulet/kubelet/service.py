@@ -1,0 +1,140 @@
+"""The device plugin's methods for one resource, answered from memory."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import grpc
+
+from gpulet.kubelet import rpc
+from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.model.edits import ContainerEdits
+from gpulet.model.offers import Offer
+from gpulet.policy.allocation import Allocator, Refusal
+
+log = logging.getLogger(__name__)
+
+OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+
+
+class Tables:
+    """Everything about an offer that can be worked out before the kubelet asks."""
+
+    def __init__(self, offer: Offer) -> None:
+        self.offer = offer
+        self.allocator = Allocator(offer)
+        common = api.ContainerAllocateResponse()
+        _render(offer.edits, common)
+        self.common_reply = common.SerializeToString()
+        self.listing = api.ListAndWatchResponse()
+        for device in offer.devices:
+            health = "Healthy" if device.healthy else "Unhealthy"
+            listed = self.listing.devices.add(ID=device.id, health=health)
+            if device.numa_node is not None:
+                listed.topology.nodes.add(ID=device.numa_node)
+
+
+class PluginService:
+    def __init__(self, offer: Offer, on_stream_change: Callable[[], None]) -> None:
+        self._tables = Tables(offer)
+        self._on_stream_change = on_stream_change
+        self._updates: set[asyncio.Event] = set()
+        self._muted = False
+
+    @property
+    def offer(self) -> Offer:
+        return self._tables.offer
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self._updates)
+
+    def update(self, offer: Offer) -> None:
+        if offer != self.offer:
+            self._tables = Tables(offer)
+            for update in self._updates:
+                update.set()
+
+    def mute(self, muted: bool) -> None:
+        """The kubelet believes whichever stream spoke last, even one that was superseded."""
+        self._muted = muted
+
+    def handlers(self) -> rpc.Handlers:
+        return {
+            rpc.GET_OPTIONS: self._get_options,
+            rpc.LIST_AND_WATCH: self._list_and_watch,
+            rpc.GET_PREFERRED_ALLOCATION: self._get_preferred_allocation,
+            rpc.ALLOCATE: self._allocate,
+            rpc.PRE_START_CONTAINER: self._pre_start_container,
+        }
+
+    async def _get_options(self, *_: object) -> api.DevicePluginOptions:
+        return OPTIONS
+
+    async def _pre_start_container(self, *_: object) -> api.PreStartContainerResponse:
+        return api.PreStartContainerResponse()
+
+    async def _list_and_watch(self, _: api.Empty, context: rpc.Context) -> None:
+        update = asyncio.Event()
+        self._updates.add(update)
+        self._on_stream_change()
+        sent = None
+        try:
+            while True:
+                # Each message makes the kubelet rewrite its checkpoint, so none is sent twice.
+                if not self._muted and self._tables.listing != sent:
+                    sent = self._tables.listing
+                    await context.write(sent)
+                await update.wait()
+                update.clear()
+        finally:
+            self._updates.remove(update)
+            self._on_stream_change()
+
+    async def _get_preferred_allocation(
+        self, request: api.PreferredAllocationRequest, _: rpc.Context
+    ) -> api.PreferredAllocationResponse:
+        response = api.PreferredAllocationResponse()
+        for wish in request.container_requests:
+            try:
+                chosen = self._tables.allocator.prefer(
+                    wish.available_deviceIDs, wish.must_include_deviceIDs, wish.allocation_size
+                )
+            except Exception:
+                # An error would fail the pod for good; with no preference the kubelet chooses.
+                log.exception("%s: placement failed", self.offer.resource)
+                chosen = []
+            response.container_responses.add(deviceIDs=chosen)
+        return response
+
+    async def _allocate(
+        self, request: api.AllocateRequest, context: rpc.Context
+    ) -> api.AllocateResponse:
+        tables = self._tables
+        response = api.AllocateResponse()
+        for container in request.container_requests:
+            try:
+                edits = tables.allocator.grant(container.devices_ids)
+            except Refusal as refusal:
+                log.warning("refused an allocation: %s", refusal)
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(refusal))
+            reply = response.container_responses.add()
+            if container.devices_ids:
+                reply.MergeFromString(tables.common_reply)
+                _render(edits, reply)
+        return response
+
+
+def _render(edits: ContainerEdits, reply: api.ContainerAllocateResponse) -> None:
+    for node in edits.nodes:
+        reply.devices.add(
+            container_path=node.container_path, host_path=node.host_path, permissions="rw"
+        )
+    for mount in edits.mounts:
+        reply.mounts.add(
+            container_path=mount.container_path,
+            host_path=mount.host_path,
+            read_only=mount.read_only,
+        )
+    for name, value in edits.env.items():
+        reply.envs[name] = value

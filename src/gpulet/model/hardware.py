@@ -1,0 +1,98 @@
+"""What the node has. `None` always means that the driver cannot tell."""
+
+import enum
+
+from gpulet.model.base import Value
+from gpulet.model.edits import DeviceNode
+
+MAX_GPUS = 64
+
+
+class Platform(enum.StrEnum):
+    LINUX = "linux"
+    WSL2 = "wsl2"
+    TEGRA = "tegra"
+
+
+class PcieLevel(enum.StrEnum):
+    """The nearest thing that two GPUs share, closest first, named as in `nvidia-smi topo`."""
+
+    BOARD = "BOARD"
+    SWITCH = "PIX"
+    SWITCHES = "PXB"
+    HOST_BRIDGE = "PHB"
+    CPU = "NODE"
+    SYSTEM = "SYS"
+
+    @property
+    def nvml_level(self) -> int:
+        return 10 * list(PcieLevel).index(self)
+
+
+class Link(Value, frozen=True):
+    """How two GPUs reach each other."""
+
+    pcie: PcieLevel | None = None
+    nvlinks: int = 0
+    nvswitch_links: int = 0
+
+
+class Gpu(Value, frozen=True):
+    index: int
+    uuid: str
+    model: str | None = None
+    minor: int | None = None
+    memory_bytes: int | None = None
+    compute_capability: tuple[int, int] | None = None
+    pci_address: str | None = None
+    numa_node: int | None = None
+    nvswitch_links: int = 0
+    links: dict[str, Link] = {}
+    """By the other GPU's UUID."""
+    nodes: tuple[DeviceNode, ...] = ()
+
+
+class DriverFiles(Value, frozen=True):
+    """The driver's user space. Values are paths on the host, free of symbolic links."""
+
+    libraries: dict[str, str]
+    """By SONAME."""
+    programs: dict[str, str] = {}
+    """By name."""
+    data: dict[str, str] = {}
+    """Other files and folders, by their path in a container."""
+    manifests: dict[str, str] = {}
+    """The text of files that tell a graphics loader about the driver, by path in a container."""
+
+
+class Driver(Value, frozen=True):
+    platform: Platform
+    architecture: str
+    root: str
+    version: str | None
+    cuda_version: tuple[int, int] | None
+    files: DriverFiles
+    nodes: tuple[DeviceNode, ...] = ()
+    """The device nodes that every GPU container needs."""
+
+
+class Inventory(Value, frozen=True):
+    """One complete view of the hardware.
+
+    A GPU or driver that has been seen stays in it when it fails, so that the kubelet
+    learns that a device is unhealthy instead of seeing it vanish.
+    """
+
+    driver: Driver | None = None
+    gpus: tuple[Gpu, ...] = ()
+    unreachable: dict[str, str] = {}
+    """Why a GPU in `gpus` does not answer, by UUID."""
+    unidentified: dict[int, str] = {}
+    """Why a GPU never told its UUID, by index."""
+    driver_problem: str | None = None
+    has_hardware: bool = True
+
+
+class XidEvent(Value, frozen=True, tag=True):
+    uuid: str
+    code: int

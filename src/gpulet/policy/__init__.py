@@ -1,0 +1,1 @@
+"""Rules: pure functions with no clock, file or socket."""

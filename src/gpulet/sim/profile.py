@@ -1,0 +1,81 @@
+"""A profile: the data that describes a simulated node."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from gpulet.model.base import Value
+from gpulet.model.hardware import MAX_GPUS, PcieLevel, Platform
+
+# What a current driver ships. V stands for the driver's version.
+DEFAULT_LIBRARIES = (
+    "libcuda.so.1 libcudadebugger.so.1 libEGL_nvidia.so.0 libGLESv1_CM_nvidia.so.1 "
+    "libGLESv2_nvidia.so.2 libGLX_nvidia.so.0 libnvcuvid.so.1 libnvidia-allocator.so.1 "
+    "libnvidia-cfg.so.1 libnvidia-eglcore.so.V libnvidia-encode.so.1 libnvidia-fbc.so.1 "
+    "libnvidia-glcore.so.V libnvidia-glsi.so.V libnvidia-glvkspirv.so.V libnvidia-gpucomp.so.V "
+    "libnvidia-ml.so.1 libnvidia-nvvm.so.4 libnvidia-opencl.so.1 libnvidia-opticalflow.so.1 "
+    "libnvidia-pkcs11-openssl3.so.V libnvidia-pkcs11.so.V libnvidia-ptxjitcompiler.so.1 "
+    "libnvidia-rtcore.so.V libnvidia-tls.so.V libnvoptix.so.1 libvdpau_nvidia.so.1"
+)
+
+Version = Annotated[str, msgspec.Meta(pattern=r"^\d{1,4}(\.\d{1,4}){1,3}\Z")]
+CudaVersion = Annotated[str, msgspec.Meta(pattern=r"^\d{1,2}\.\d\Z")]
+Soname = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+-]{0,99}\Z")]
+PciAddress = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.0\Z")]
+Name = Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,63}\Z")]
+Small = Annotated[int, msgspec.Meta(ge=0, le=253)]
+
+
+class Data(Value, frozen=True, omit_defaults=True):
+    pass
+
+
+class DriverProfile(Data, frozen=True):
+    version: Version
+    cuda: CudaVersion | None = None
+    libraries: tuple[Soname, ...] = tuple(DEFAULT_LIBRARIES.split())
+    missing_symbols: tuple[str, ...] = ()
+
+    @property
+    def cuda_number(self) -> int:
+        major, minor = (self.cuda or "0.0").split(".")
+        return int(major) * 1000 + int(minor) * 10
+
+
+class GpuProfile(Data, frozen=True):
+    """NVML answers Not Supported for whatever is left out."""
+
+    uuid: Name
+    model: Name | None = None
+    minor: Small | None = None
+    memory_bytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 50)] | None = None
+    compute_capability: tuple[Small, Small] | None = None
+    pci_address: PciAddress | None = None
+    numa_node: Small | None = None
+    nvswitch_links: Small = 0
+    pcie: tuple[PcieLevel | None, ...] = ()
+    """To each GPU in turn."""
+    nvlinks: tuple[Small, ...] = ()
+    """To each GPU in turn."""
+
+
+class Profile(Data, frozen=True, kw_only=True):
+    format_version: Literal[1]
+    description: str = ""
+    platform: Platform = Platform.LINUX
+    driver: DriverProfile
+    gpus: Annotated[tuple[GpuProfile, ...], msgspec.Meta(min_length=1, max_length=MAX_GPUS)]
+
+    def __post_init__(self) -> None:
+        for position, gpu in enumerate(self.gpus):
+            for key, row in (("pcie", gpu.pcie), ("nvlinks", gpu.nvlinks)):
+                if len(row) not in (0, len(self.gpus)):
+                    raise ValueError(f"gpus[{position}].{key}: give one entry for each GPU")
+        for key, values in (
+            ("uuid", [gpu.uuid for gpu in self.gpus]),
+            ("minor", [gpu.minor for gpu in self.gpus]),
+            ("pciAddress", [gpu.pci_address for gpu in self.gpus]),
+        ):
+            for position, value in enumerate(values):
+                if value is not None and value in values[:position]:
+                    raise ValueError(f"gpus[{position}].{key}: {value} is another GPU's; change it")

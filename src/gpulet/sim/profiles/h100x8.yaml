@@ -1,0 +1,78 @@
+formatVersion: 1
+description: Eight H100s on NVSwitch, across two CPUs
+driver:
+  version: "580.178.04"
+  cuda: "13.0"
+gpus:
+  - uuid: GPU-6513270e-269e-0d37-f2a7-4de452e6b438
+    model: NVIDIA H100 80GB HBM3
+    minor: 0
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:18:00.0"
+    numaNode: 0
+    nvswitchLinks: 18
+    pcie: [null, NODE, NODE, NODE, SYS, SYS, SYS, SYS]
+  - uuid: GPU-d23f0824-128b-2f33-0c5c-7fd0a6a3a450
+    model: NVIDIA H100 80GB HBM3
+    minor: 1
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:2a:00.0"
+    numaNode: 0
+    nvswitchLinks: 18
+    pcie: [NODE, null, NODE, NODE, SYS, SYS, SYS, SYS]
+  - uuid: GPU-9531985d-5d9d-c9f8-1818-e811892f902b
+    model: NVIDIA H100 80GB HBM3
+    minor: 2
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:3a:00.0"
+    numaNode: 0
+    nvswitchLinks: 18
+    pcie: [NODE, NODE, null, NODE, SYS, SYS, SYS, SYS]
+  - uuid: GPU-36f675cc-81e7-4ef5-e8e2-5d940ed90475
+    model: NVIDIA H100 80GB HBM3
+    minor: 3
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:5d:00.0"
+    numaNode: 0
+    nvswitchLinks: 18
+    pcie: [NODE, NODE, NODE, null, SYS, SYS, SYS, SYS]
+  - uuid: GPU-6b0d549b-6f03-675a-1600-a35a099950d8
+    model: NVIDIA H100 80GB HBM3
+    minor: 4
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:9a:00.0"
+    numaNode: 1
+    nvswitchLinks: 18
+    pcie: [SYS, SYS, SYS, SYS, null, NODE, NODE, NODE]
+  - uuid: GPU-8d116ece-1738-f7d9-3d9c-172411e20b8f
+    model: NVIDIA H100 80GB HBM3
+    minor: 5
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:ab:00.0"
+    numaNode: 1
+    nvswitchLinks: 18
+    pcie: [SYS, SYS, SYS, SYS, NODE, null, NODE, NODE]
+  - uuid: GPU-90c192cf-d3ac-94af-0f21-ddb66cad4a26
+    model: NVIDIA H100 80GB HBM3
+    minor: 6
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:ba:00.0"
+    numaNode: 1
+    nvswitchLinks: 18
+    pcie: [SYS, SYS, SYS, SYS, NODE, NODE, null, NODE]
+  - uuid: GPU-a170b338-3926-3059-f28c-105d1fb17c23
+    model: NVIDIA H100 80GB HBM3
+    minor: 7
+    memoryBytes: 85520809984
+    computeCapability: [9, 0]
+    pciAddress: "0000:db:00.0"
+    numaNode: 1
+    nvswitchLinks: 18
+    pcie: [SYS, SYS, SYS, SYS, NODE, NODE, NODE, null]

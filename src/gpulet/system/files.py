@@ -1,0 +1,76 @@
+"""Atomic file operations: a reader sees the old content or the new, never a part."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpulet.errors import InputError
+
+MAX_SOCKET_PATH_BYTES = 107
+
+
+def make_folder(path: Path) -> None:
+    """Creates a folder and its parents, open to any user whatever the umask."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        path.chmod(0o755)
+
+
+def write_file(path: Path, content: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
+    """Leaves a file that already has this content alone."""
+    with contextlib.suppress(OSError):
+        if not path.is_symlink() and path.read_bytes() == content:
+            return
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def write_link(path: Path, target: str) -> None:
+    with contextlib.suppress(OSError):
+        if os.readlink(path) == target:
+            return
+    with replacing(path) as temporary:
+        temporary.symlink_to(target)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a hidden name to create, which then takes the place of `path`."""
+    make_folder(path.parent)
+    temporary = path.with_name(f".{os.urandom(4).hex()}")
+    try:
+        yield temporary
+        temporary.replace(path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def read_if_present(path: str | Path) -> str | None:
+    """For the small files of procfs and sysfs, any of which a given kernel may lack."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+def list_if_present(path: str | Path) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except OSError:
+        return []
+
+
+def check_socket_path(path: Path, flag: str) -> None:
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES:
+        raise InputError(
+            f"{flag}: {path} would be over the limit of {MAX_SOCKET_PATH_BYTES} bytes "
+            "for a socket's path; use a shorter folder"
+        )
