@@ -14,6 +14,7 @@ from pathlib import Path
 from gpulet.errors import InputError
 from gpulet.system.files import replacing
 from gpulet.system.logs import Notice
+from gpulet.system.sockets import is_listening
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,8 @@ async def serve_unix(path: Path, routes: Routes) -> None:
                 inode = temporary.stat().st_ino
             try:
                 with _accepting(listener, routes):
-                    while path.exists():
-                        await asyncio.sleep(RETRY_SECONDS * 2)
+                    while is_listening(path):
+                        await asyncio.sleep(RETRY_SECONDS * 5)
             finally:
                 with contextlib.suppress(OSError):
                     if path.stat().st_ino == inode:

@@ -8,8 +8,9 @@ from gpulet.agent.control import control_socket
 from gpulet.cli.node import machine_for
 from gpulet.cli.parser import settings_of
 from gpulet.errors import InputError
-from gpulet.system.files import check_socket_path, make_folder
+from gpulet.system.files import make_folder
 from gpulet.system.logs import log_to_stderr
+from gpulet.system.sockets import check_socket_path
 
 
 def run(call: Namespace) -> int:

@@ -7,6 +7,7 @@ registered last, and does not go back to an earlier one whose stream is still op
 
 import asyncio
 import logging
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,7 +119,7 @@ class Plugin:
         deadline = time.monotonic() + STREAM_DEADLINE_SECONDS
         kubelet = _identity(self._kubelet.registration)
         was_watched = False
-        seen = self._look_around()
+        seen, audit_at = self._look_around(), math.inf
         while True:
             if not self._socket.exists() or _identity(self._kubelet.registration) != kubelet:
                 return "the kubelet restarted, or a socket was deleted"
@@ -128,9 +129,13 @@ class Plugin:
             neighbours = self._look_around()
             if seen.contenders - neighbours.contenders:
                 return "another plugin for this resource has left"
-            if seen.strangers - neighbours.strangers and await self._is_dropped():
-                return "the kubelet dropped this resource when another plugin left"
-            seen = neighbours
+            if neighbours != seen:
+                # A stranger may have taken the resource and left. The kubelet needs a moment too.
+                seen, audit_at = neighbours, time.monotonic() + QUIET_WAIT_SECONDS
+            elif time.monotonic() > audit_at:
+                audit_at = math.inf
+                if await self._is_dropped():
+                    return "the kubelet dropped this resource when another plugin left"
             # Hanging up would make the kubelet drop the newcomer, so the stream only falls silent.
             reason = self._reason_to_stand_by(neighbours)
             self.service.mute(reason is not None)
@@ -162,7 +167,8 @@ class Plugin:
         return None
 
     async def _is_dropped(self) -> bool:
-        await asyncio.sleep(QUIET_WAIT_SECONDS)  # The kubelet needs a moment to notice too.
+        if self._state is not PluginState.REGISTERED or not self.status().healthy:
+            return False
         return await has_healthy_devices(self._kubelet.pod_resources, self._resource) is False
 
     def _wait(self, reason: str, state: PluginState = PluginState.WAITING) -> bool:

@@ -10,7 +10,7 @@ from gpulet.kubelet.plugin import CHECK_SECONDS, KubeletSockets, Plugin
 from gpulet.model.offers import Offer
 from gpulet.model.status import ResourceStatus
 from gpulet.system import inotify
-from gpulet.system.files import check_socket_path
+from gpulet.system.sockets import check_socket_path
 from gpulet.system.tasks import Alarm, supervise
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpulet.errors import InputError
-
-MAX_SOCKET_PATH_BYTES = 107
-
 
 def make_folder(path: Path) -> None:
     """Creates a folder and its parents, open to any user whatever the umask."""
@@ -66,11 +62,3 @@ def list_if_present(path: str | Path) -> list[str]:
         return sorted(os.listdir(path))
     except OSError:
         return []
-
-
-def check_socket_path(path: Path, flag: str) -> None:
-    if len(os.fsencode(path)) > MAX_SOCKET_PATH_BYTES:
-        raise InputError(
-            f"{flag}: {path} would be over the limit of {MAX_SOCKET_PATH_BYTES} bytes "
-            "for a socket's path; use a shorter folder"
-        )

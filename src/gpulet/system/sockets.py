@@ -1,0 +1,30 @@
+"""Unix sockets as files."""
+
+import os
+import socket
+from pathlib import Path
+
+from gpulet.errors import InputError
+
+MAX_PATH_BYTES = 107
+
+
+def check_socket_path(path: Path, flag: str) -> None:
+    if len(os.fsencode(path)) > MAX_PATH_BYTES:
+        raise InputError(
+            f"{flag}: {path} would be over the limit of {MAX_PATH_BYTES} bytes "
+            "for a socket's path; use a shorter folder"
+        )
+
+
+def is_listening(path: Path) -> bool:
+    """A killed server leaves its socket behind."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(str(path))
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
+    return True

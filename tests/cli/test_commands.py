@@ -1,0 +1,76 @@
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from gpulet.sim.catalogue import built_in_names, load_profile
+from tests.support import booted, gpulet, healthy, serving, status_when
+
+
+def test_the_demo_tells_its_whole_story():
+    demo = gpulet("demo", env={"GPULET_SIMULATE": "mine", "FAIL_ON_INIT_ERROR": "junk"})
+    assert (demo.returncode, demo.stderr) == (0, "")
+    for part in ("asks for 4: GPU 4 (/dev/nvidia6)", "registered again", "7 of 8 GPUs", "Pending"):
+        assert part in demo.stdout
+
+
+async def test_status_and_sim_work_on_a_running_agent(rig):
+    env = {"GPULET_STATE_DIR": str(rig.state_dir)}
+    await serving(rig, "mixed", 4)
+    await status_when(rig, lambda status: status.ready)
+    table = gpulet("status", env=env)
+    assert table.returncode == 0 and "NV12" in table.stdout and "\x1b" not in table.stdout
+
+    assert gpulet("sim", "lose", "2", env=env).returncode == 0
+    await healthy(rig, 3)
+    report = gpulet("status", "--json", env=env)
+    l4 = json.loads(report.stdout)["gpus"][2]
+    assert (report.returncode, l4["model"], l4["healthy"]) == (1, "NVIDIA L4", False)
+    assert "GPU is lost" in l4["reason"]
+
+    assert gpulet("sim", "clear", l4["uuid"], env=env).returncode == 0
+    assert not rig.node.state().faults
+
+
+@pytest.mark.parametrize("name", sorted(set(built_in_names()) - {"jetson", "m40x2"}))
+def test_a_snapshot_of_a_node_is_that_node_s_profile(tmp_path, name):
+    assert gpulet("snapshot", "--simulate", name, tmp_path / "node.yaml").returncode == 0
+    recorded, original = load_profile(str(tmp_path / "node.yaml")), load_profile(name)
+    assert (recorded.platform, recorded.gpus) == (original.platform, original.gpus)
+    libraries = tuple(sorted(original.driver.libraries))
+    assert recorded.driver == replace(original.driver, libraries=libraries)
+
+
+@pytest.mark.parametrize(("name", "count"), [("jetson", 1), ("m40x2", 2)])
+async def test_a_snapshot_in_json_can_be_simulated(rig, name, count):
+    path = rig.folder / "node.json"
+    path.write_text(gpulet("snapshot", "--simulate", name, "--json").stdout)
+    await serving(rig, path, count)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("", 2, "required: COMMAND"),
+        ("stauts", 2, "did you mean status?"),
+        ("agent --simulat t4x4", 2, "did you mean --simulate?"),
+        ("agent --simulate h100", 2, "did you mean h100x8?"),
+        ("agent --simulate missing.yaml", 2, "missing.yaml: cannot read the file"),
+        ("agent --simulate t4x4 --http-address 9400", 2, "is not HOST:PORT"),
+        ("agent --simulate t4x4 --fail-on-init-error=ture", 2, "did you mean true?"),
+        ("agent --simulate t4x4 --state-dir /dev/null/x", 2, "cannot use the state folder"),
+        (f"agent --simulate t4x4 --kubelet-socket /{'x' * 90}/k.sock", 2, "limit of 107 bytes"),
+        ("status", 1, "no agent answers"),
+        ("sim lose 9", 2, "there is no GPU '9'"),
+        ("sim xid 0 -4", 2, "not an XID"),
+        ("sim driver install latest", 2, "version: Expected str matching"),
+        ("sim driver install --without libnvidia-fcb", 2, "did you mean libnvidia-fbc?"),
+        ("sim clear --state-dir /nowhere", 1, "there is no simulated node"),
+    ],
+)
+def test_a_wrong_call_gets_one_line_with_the_remedy(short_path, arguments, status, message):
+    booted(short_path, "t4x4")
+    env = {"GPULET_STATE_DIR": str(short_path), "KUBELET_SOCKET": f"{short_path}/kubelet.sock"}
+    result = gpulet(*arguments.split(), env=env)
+    assert (result.returncode, result.stderr.count("\n")) == (status, 1)
+    assert message in result.stderr

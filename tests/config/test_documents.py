@@ -1,0 +1,61 @@
+import json
+
+import pytest
+import yaml
+
+from gpulet.errors import InputError
+from gpulet.sim.catalogue import BUILT_IN_DIR, load_profile
+
+CLEAN = (BUILT_IN_DIR / "mixed.yaml").read_text()
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+def load(tmp_path, content):
+    path = tmp_path / "node.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_profile(str(path))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        "---\n\n# ours\n" + CLEAN.replace("\n", "  \n\n"),
+        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+    ],
+    ids=["BOM", "CRLF", "blank lines", "JSON with tabs"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    assert load(tmp_path, content) == load_profile("mixed")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            CLEAN.replace("memoryBytes", "MemoryByte"),
+            r"gpus\[0\].MemoryByte: unknown key; did you mean memoryBytes",
+        ),
+        (CLEAN.replace("NODE", "node"), r"gpus\[0\].pcie\[1\]: 'node' .* did you mean NODE"),
+        (CLEAN.replace("minor: 1", "minor: one"), r"gpus\[0\].minor: Expected int"),
+        (CLEAN.replace("minor: 1", "minor: 0"), r"gpus\[1\].minor: 0 is another GPU's"),
+        (CLEAN.replace("[0, 12, 0, 0]", "[0]"), r"gpus\[0\].nvlinks: give one entry for each GPU"),
+        (CLEAN.replace('"570.133.20"', '"../../x"'), "driver.version: Expected str matching"),
+        (CLEAN.replace("formatVersion: 1", "formatVersion: 2"), "formatVersion: 2 is not a valid"),
+        (CLEAN + "driver: {}\n", "driver is given twice"),
+        (CLEAN.replace("  version", "\tversion"), "line 4: YAML cannot be indented with tabs"),
+        (CLEAN.encode("utf-16"), "save it as UTF-8"),
+        ("", "missing required field formatVersion"),
+        ("\0", "not valid YAML"),
+        (BOMB, "aliases expanded"),
+        ("&a [*a]", "contains itself"),
+        ("[" * 40 + "]" * 40, "nests deeper"),
+        ("[" * 100_000, "(nests deeper|nesting depth)"),
+        ("#" * (1 << 20) + "\n", "limit of 1 MiB"),
+    ],
+    ids=lambda value: value[:30] if len(value) < 90 else "",
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=rf"node\.yaml: .*{message}"):
+        load(tmp_path, content)

@@ -1,0 +1,27 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gpulet.demo.rig import open_rig
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+async def rig():
+    """A folder with a running stand-in kubelet, in which a test starts agents."""
+    async with open_rig() as rig:
+        await rig.kubelet.start()
+        yield rig
+        assert "Traceback" not in rig.log()
+
+
+@pytest.fixture
+def short_path():
+    """Like `tmp_path`, but short enough to hold sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)

@@ -1,0 +1,91 @@
+import os
+import stat
+
+import pytest
+
+from gpulet.hardware.device_nodes import DeviceNodes, NodeUnavailable
+from gpulet.hardware.driver.search import find_driver
+from gpulet.model.hardware import Gpu
+from gpulet.sim.node import write_tree
+from gpulet.sim.tree import Node
+from tests.support import booted, needs_root
+
+
+@pytest.fixture
+def node(tmp_path):
+    return booted(tmp_path, "t4x4")
+
+
+def nodes_of(node, repair=True):
+    return DeviceNodes(node.machine, find_driver(node.machine), repair=repair)
+
+
+def without_uvm(node, monkeypatch, script):
+    """Unloads nvidia-uvm, and puts `script` in the place of the host's modprobe."""
+    devices = node.root / "proc/devices"
+    devices.write_text(devices.read_text().replace("121 nvidia-uvm\n", ""))
+    write_tree(node.root, {"tools/chroot": f"#!/bin/sh\n{script}\n"})
+    monkeypatch.setenv("PATH", f"{node.root}/tools")
+
+
+@needs_root
+def test_missing_and_outdated_nodes_are_made_for_every_user(node):
+    for name in ("nvidia2", "nvidiactl", "nvidia-uvm"):
+        (node.root / "dev" / name).unlink()
+    write_tree(node.root, {"dev/nvidia-uvm": Node(127, 0)})
+    previous_umask = os.umask(0o077)
+    try:
+        nodes_of(node).shared()
+        nodes_of(node).of_gpu(Gpu(0, "GPU-x", minor=2))
+    finally:
+        os.umask(previous_umask)
+    for name, numbers in {
+        "nvidia2": (120, 2),
+        "nvidiactl": (120, 255),
+        "nvidia-uvm": (121, 0),
+    }.items():
+        status = (node.root / "dev" / name).stat()
+        assert (status.st_mode, status.st_rdev) == (stat.S_IFCHR | 0o666, os.makedev(*numbers))
+        assert os.readlink(node.root / "dev/char/{}:{}".format(*numbers)) == f"../{name}"
+
+
+def test_looking_changes_nothing(node):
+    (node.root / "dev/nvidia-uvm").unlink()
+    assert "/dev/nvidia-uvm" not in [n.container_path for n in nodes_of(node, False).shared()]
+    assert not (node.root / "dev/nvidia-uvm").exists()
+
+
+def test_nvidia_uvm_is_loaded_by_the_modprobe_of_the_driver_s_root(node, monkeypatch):
+    script = '[ "$2" = modprobe ] && printf "120 nvidia\\n121 $3\\n" > "$1/proc/devices"'
+    without_uvm(node, monkeypatch, script)
+    assert "/dev/nvidia-uvm" in [n.container_path for n in nodes_of(node).shared()]
+
+
+def test_a_module_that_will_not_load_withholds_the_gpus_and_says_why(node, monkeypatch):
+    without_uvm(node, monkeypatch, "echo 'Key was rejected by service' >&2; exit 1")
+    with pytest.raises(NodeUnavailable, match=r"Key was rejected.*modprobe nvidia-uvm"):
+        nodes_of(node).shared()
+
+
+def test_a_gpu_gets_its_own_drm_nodes_only(node):
+    drm = "sys/bus/pci/devices/0000:3b:00.0/drm"
+    write_tree(
+        node.root,
+        {f"{drm}/card1/dev": "", f"{drm}/renderD129/dev": "", f"{drm}/controlD65/dev": ""},
+    )
+    write_tree(node.root, {f"dev/dri/{name}": "" for name in ("card0", "card1", "renderD129")})
+    nodes = nodes_of(node).of_gpu(Gpu(0, "GPU-x", minor=3, pci_address="0000:3b:00.0"))
+    assert [n.container_path for n in nodes] == [
+        "/dev/nvidia3",
+        "/dev/dri/card1",
+        "/dev/dri/renderD129",
+    ]
+
+
+def test_a_driver_container_s_own_nodes_are_used_when_it_has_them(node):
+    container = node.root / "run/nvidia/driver"
+    container.mkdir(parents=True)
+    (node.root / "usr").rename(container / "usr")
+    assert nodes_of(node).shared()[0].host_path == f"{node.root}/dev/nvidiactl"
+    (node.root / "dev").rename(container / "dev")
+    assert nodes_of(node).shared()[0].host_path == f"{container}/dev/nvidiactl"

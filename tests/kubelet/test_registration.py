@@ -1,0 +1,158 @@
+"""A real agent process against the stand-in kubelet."""
+
+import contextlib
+import signal
+import socket
+
+import pytest
+
+from gpulet.kubelet import rpc
+from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.kubelet.service import PluginService
+from gpulet.model.edits import ContainerEdits
+from gpulet.model.offers import Device, Offer
+from gpulet.model.status import PluginState
+from gpulet.sim.state import Fault
+from gpulet.system.sockets import is_listening
+from tests.support import children_of, eventually, healthy, is_running, serving, status_when
+
+
+def own_sockets(rig):
+    return list(rig.kubelet.socket.parent.glob("gpulet-*.sock"))
+
+
+async def registered_again(rig, count):
+    kubelet = rig.kubelet
+    await kubelet.until(lambda: len(kubelet.registrations) > count and len(kubelet.healthy()) == 4)
+
+
+async def in_state(rig, state):
+    status = await status_when(rig, lambda s: s.resources and s.resources[0].state is state)
+    return status.resources[0].reason
+
+
+@contextlib.asynccontextmanager
+async def other_plugin(rig, socket_name, resource="nvidia.com/gpu"):
+    device = Device(id="theirs", healthy=True, numa_node=None, nodes=())
+    service = PluginService(Offer(resource, (device,), ((0,),), ContainerEdits()), lambda: None)
+    server = await rpc.serve(rig.kubelet.socket.with_name(socket_name), service.handlers())
+    request = api.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name=resource)
+    async with rpc.connect(rig.kubelet.socket) as channel:
+        await rpc.REGISTER.call(channel, request, 10)
+    await rig.kubelet.until(lambda: rig.kubelet.healthy(resource) == ["theirs"])
+    yield
+    await server.stop(None)
+
+
+async def test_it_waits_for_a_kubelet_whose_folder_does_not_exist_yet(rig):
+    await rig.kubelet.stop()
+    rig.kubelet.socket.unlink(missing_ok=True)
+    rig.kubelet.socket.parent.rmdir()
+    rig.start_agent("--simulate", "t4x4")
+    await eventually(lambda: "no kubelet at" in rig.log())
+    await rig.kubelet.start()
+    await healthy(rig, 4)
+    assert rig.log().count("no kubelet at") == 1
+
+
+async def test_it_registers_again_after_each_kubelet_restart(rig):
+    await serving(rig, "t4x4", 4)
+    for count in range(1, 6):
+        await rig.kubelet.restart()
+        await registered_again(rig, count)
+    assert len(own_sockets(rig)) == 1
+
+
+async def test_it_clears_away_the_socket_of_a_killed_agent(rig):
+    agent = await serving(rig, "t4x4", 4)
+    agent.kill()
+    await healthy(rig, 0)
+    await serving(rig, "t4x4", 4)
+    assert len(own_sockets(rig)) == 1
+
+
+async def test_it_registers_again_when_its_socket_is_deleted(rig):
+    await serving(rig, "t4x4", 4)
+    own_sockets(rig)[0].unlink()
+    await registered_again(rig, 1)
+
+
+async def test_it_registers_again_when_the_stream_ends(rig):
+    await serving(rig, "t4x4", 4)
+    await rig.kubelet.disconnect()
+    await registered_again(rig, 1)
+
+
+@pytest.mark.parametrize("leaving", [0, 1], ids=["old", "new"])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+async def test_of_two_overlapping_agents_the_one_that_stays_serves(rig, leaving, ending):
+    await serving(rig, "t4x4", 4)
+    rig.start_agent("--simulate", "t4x4")
+    await eventually(lambda: "a newer gpulet agent serves it" in rig.log())
+    await registered_again(rig, 1)
+    assert len(rig.kubelet.registrations) == 2
+    rig.agents[leaving].send_signal(ending)
+    await registered_again(rig, 2)
+    await eventually(lambda: sum(map(is_listening, own_sockets(rig))) == 1)
+    assert (await rig.kubelet.admit("pod", 1)).reply.devices
+    assert (await status_when(rig, lambda status: status.ready)).resources[0].healthy == 4
+
+
+@pytest.mark.parametrize("name", ["nvidia-gpu.sock", "nvidiaGPU-1700000000.sock", "acme.sock"])
+async def test_it_stands_by_for_a_live_rival_and_takes_over_when_that_leaves(rig, name):
+    async with other_plugin(rig, name):
+        rig.start_agent("--simulate", "t4x4")
+        reason = await in_state(rig, PluginState.STANDING_BY)
+        assert name in reason and "remove that plugin" in reason
+        await eventually(lambda: "standing by" in rig.log())
+        assert rig.kubelet.healthy() == ["theirs"]
+    await healthy(rig, 4)
+
+
+async def test_a_rival_that_comes_later_is_not_disturbed(rig):
+    await serving(rig, "t4x4", 4)
+    async with other_plugin(rig, "nvidia-gpu.sock"):
+        await in_state(rig, PluginState.STANDING_BY)
+        rig.node.raise_xid("0", 79)
+        await status_when(rig, lambda status: status.resources[0].healthy == 3)
+        assert rig.kubelet.healthy() == ["theirs"]
+    await healthy(rig, 3)
+
+
+async def test_it_returns_after_an_unknown_plugin_took_the_resource_and_left(rig):
+    await serving(rig, "t4x4", 4)
+    async with other_plugin(rig, "acme.sock"):
+        await rig.status()
+    await healthy(rig, 4)
+
+
+async def test_dead_sockets_and_plugins_for_other_resources_are_no_obstacle(rig):
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(rig.kubelet.socket.with_name("nvidia-gpu.sock")))
+    async with other_plugin(rig, "rdma.sock", "example.com/rdma"):
+        await serving(rig, "t4x4", 4)
+        await rig.kubelet.disconnect()
+        await registered_again(rig, 2)
+    assert "standing by" not in rig.log()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+async def test_no_worker_outlives_the_agent_even_inside_a_hung_call(rig, ending):
+    await serving(rig, "t4x4", 4)
+    rig.agents[0].kill()
+    rig.node.inject("0", Fault.HANG)
+    agent = rig.start_agent("--simulate", "t4x4")
+    (worker,) = await eventually(lambda: children_of(agent.pid))
+    await status_when(rig, lambda status: "starting" in status.summary)
+    agent.send_signal(ending)
+    await eventually(lambda: agent.poll() is not None and not is_running(worker))
+
+
+async def test_sigterm_exits_cleanly_and_keeps_the_mount_sources(rig):
+    agent = await serving(rig, "t4x4", 4)
+    reply = (await rig.kubelet.admit("pod", 1)).reply
+    agent.terminate()
+    await eventually(lambda: agent.poll() is not None)
+    assert agent.returncode == 0
+    assert not own_sockets(rig) and not (rig.state_dir / "agent.sock").exists()
+    assert all((rig.folder / mount.host_path).exists() for mount in reply.mounts)

@@ -1,0 +1,113 @@
+"""What several test packages share."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from gpulet.errors import GpuletError
+from gpulet.sim.catalogue import load_profile
+from gpulet.sim.node import SimulatedNode
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="making device nodes needs root")
+
+
+async def eventually(condition, seconds=15):
+    """The first true value of `condition`, which may be async and may find no agent yet."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(GpuletError, ConnectionError, urllib.error.URLError):
+            value = condition()
+            if value := await value if inspect.isawaitable(value) else value:
+                return value
+        assert time.monotonic() < deadline, "the condition never held"
+        await asyncio.sleep(0.02)
+
+
+async def status_when(rig, condition):
+    async def matching_status():
+        status = await rig.status()
+        return condition(status) and status
+
+    return await eventually(matching_status)
+
+
+async def serving(rig, profile, count, *arguments, env=None):
+    """Starts an agent and waits until the kubelet has `count` healthy GPUs."""
+    agent = rig.start_agent("--simulate", str(profile), *arguments, env=env)
+    await healthy(rig, count)
+    return agent
+
+
+async def healthy(rig, count, resource="nvidia.com/gpu"):
+    try:
+        await rig.kubelet.until(lambda: len(rig.kubelet.healthy(resource)) == count, 25)
+    except TimeoutError:
+        pytest.fail(f"{resource} never had {count} healthy devices:\n{rig.log()}")
+    return rig.kubelet.healthy(resource)
+
+
+def booted(folder, profile, **options):
+    node = SimulatedNode(folder, **options)
+    node.boot(load_profile(profile))
+    return node
+
+
+def gpulet(*arguments, env=None):
+    return subprocess.run(
+        [sys.executable, "-m", "gpulet", *map(str, arguments)],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def http_get(address, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(f"http://{address}{path}", timeout=10) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+def children_of(pid):
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, parent = stat.read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                parents[int(stat.parent.name)] = int(parent)
+    return [child for child, parent in parents.items() if parent == pid]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def node_paths(reply):
+    return {node.container_path for node in reply.devices}
+
+
+def mounted(reply):
+    """The real file behind each path in the container."""
+    return {mount.container_path: Path(mount.host_path).resolve() for mount in reply.mounts}
