@@ -1,4 +1,9 @@
-"""Pods keep their GPUs, and the node its resource, whatever restarts and in whichever order."""
+"""Pods keep their GPUs, and the node its resource, over restarts.
+
+The kubelet restarts before any container does. A starting 1.34 kubelet can mistake a container's
+dead predecessor for it, and then fails the pod unless the plugin has registered already:
+https://github.com/kubernetes/kubernetes/pull/135485
+"""
 
 from pathlib import Path
 
@@ -8,12 +13,12 @@ from .harness import GpuCounts, wait_until
 def test_gpu_is_kept_over_container_kubelet_and_agent_restarts(cluster, agent):
     pod = cluster.run_pod(gpus=1)
     (gpu,) = pod.gpu_nodes()
-
-    pod.restart_container()
-    assert pod.gpu_nodes() == {gpu}
+    container = pod.container_id()
 
     cluster.restart_kubelet()
     cluster.wait_for_gpus(8)
+    assert pod.container_id() == container
+
     pod.restart_container()
     assert pod.gpu_nodes() == {gpu}
 
@@ -38,14 +43,14 @@ def test_pods_outlive_the_agent(cluster, agent):
     cluster.wait_for_gpus(0)
     assert [pod.container_id() for pod in pods] == containers
 
-    # The kubelet replays its stored replies for five minutes after it loses a plugin.
-    pods[0].restart_container()
     cluster.restart_kubelet()
-    pods[1].restart_container()
-
     assert cluster.gpus().allocatable == 0
-    assert [pod.gpu_nodes() for pod in pods] == gpus
-    for pod in pods:
+    assert [pod.container_id() for pod in pods] == containers
+
+    # The kubelet replays its stored replies for five minutes after it loses a plugin.
+    for pod, gpu_nodes in zip(pods, gpus, strict=True):
+        pod.restart_container()
+        assert pod.gpu_nodes() == gpu_nodes
         assert pod.load_libraries("libcuda.so.1") == {"libcuda.so.1": "loaded, CUDA 13000"}
 
 
