@@ -37,6 +37,32 @@ class Link(Value, frozen=True):
     nvswitch_links: int = 0
 
 
+class MigDevice(Value, frozen=True):
+    """One compute instance in one GPU instance."""
+
+    index: int
+    uuid: str
+    profile: str
+    """Such as 1g.10gb or 1g.10gb+me; 1c.3g.40gb if it is only a part of its GPU instance."""
+    gpu_instance_id: int
+    compute_instance_id: int
+    memory_bytes: int
+    multiprocessors: int
+    gpu_slices: int
+    compute_slices: int
+    engines: dict[str, int] = {}
+    """How many copy, decoder, encoder, jpeg and ofa engines it shares."""
+    nodes: tuple[DeviceNode, ...] = ()
+    """Its two capability nodes. It needs its GPU's nodes as well."""
+
+
+class Mig(Value, frozen=True):
+    enabled: bool
+    devices: tuple[MigDevice, ...] = ()
+    problem: str | None = None
+    """Why the devices could not be read or given their nodes."""
+
+
 class Gpu(Value, frozen=True):
     index: int
     uuid: str
@@ -50,6 +76,19 @@ class Gpu(Value, frozen=True):
     links: dict[str, Link] = {}
     """By the other GPU's UUID."""
     nodes: tuple[DeviceNode, ...] = ()
+    pci_class: int | None = None
+    clique: str | None = None
+    """`<cluster UUID>.<clique ID>` of the NVLink fabric that it has joined."""
+    mig: Mig | None = None
+    """`None` if it cannot do MIG."""
+
+
+class Extra(Value, frozen=True):
+    """What a container needs for an optional feature."""
+
+    nodes: tuple[DeviceNode, ...]
+    data: dict[str, str] = {}
+    """Files and folders on the host, by their path in a container."""
 
 
 class DriverFiles(Value, frozen=True):
@@ -74,6 +113,14 @@ class Driver(Value, frozen=True):
     files: DriverFiles
     nodes: tuple[DeviceNode, ...] = ()
     """The device nodes that every GPU container needs."""
+    extras: dict[str, Extra] = {}
+    """Those present among gds=all, mofed=all, gdrcopy=all and imex-channel=N, as CDI names them."""
+
+
+class VgpuGuest(Value, frozen=True):
+    present: bool
+    host_driver_version: str | None = None
+    host_driver_branch: str | None = None
 
 
 class Inventory(Value, frozen=True):
@@ -91,6 +138,7 @@ class Inventory(Value, frozen=True):
     """Why a GPU never told its UUID, by index."""
     driver_problem: str | None = None
     has_hardware: bool = True
+    vgpu: VgpuGuest | None = None
 
 
 class XidEvent(Value, frozen=True, tag=True):

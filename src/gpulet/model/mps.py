@@ -1,0 +1,25 @@
+"""The MPS control daemons that the agent wants `gpulet mps` to run."""
+
+from typing import Literal
+
+from gpulet.model.base import Value
+
+
+class MpsGpu(Value, frozen=True):
+    uuid: str
+    memory_limit_bytes: int | None
+    """What the daemon holds every client to. `None` where a client may have several shares."""
+
+
+class MpsDaemon(Value, frozen=True):
+    resource: str
+    gpus: tuple[MpsGpu, ...]
+    thread_percentage: int | None
+    """What the daemon holds every client to. `None` where a client may have several shares."""
+
+
+class MpsPlan(Value, frozen=True):
+    format_version: Literal[1]
+    root: str
+    """The folder on the host that holds `shm`, `<resource>/pipe` and `<resource>/log`."""
+    daemons: tuple[MpsDaemon, ...]
