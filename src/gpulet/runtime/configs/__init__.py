@@ -1,0 +1,33 @@
+"""Reads the config files of containerd, CRI-O, Docker and NVIDIA's container toolkit."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpulet.model.runtime import Engine, EngineKind, RuntimeSetup
+from gpulet.runtime.configs.containerd import read_containerds
+from gpulet.runtime.configs.crio import read_crio
+from gpulet.runtime.configs.docker import read_docker
+from gpulet.runtime.configs.files import HostFiles
+from gpulet.runtime.configs.toolkit import read_toolkit
+
+
+def read_runtime_setup(
+    read: Callable[[str], str | None], list_dir: Callable[[str], list[str]]
+) -> RuntimeSetup:
+    """Both functions take absolute paths on the host, and return nothing for a missing one."""
+    host = HostFiles(read, list_dir)
+    found = [*read_containerds(host), *filter(None, [read_crio(host), read_docker(host)])]
+    best = min((_rank(engine) for engine in found if engine.serves_kubelet), default=None)
+    engines = tuple(replace(e, serves_kubelet=e.serves_kubelet and _rank(e) == best) for e in found)
+    return RuntimeSetup(engines, read_toolkit(host, engines), host.unreadable)
+
+
+def _rank(engine: Engine) -> int:
+    """The lowest is the likeliest to be the kubelet's."""
+    if engine.distribution:
+        return 0
+    if engine.kind is EngineKind.DOCKER:
+        return 2
+    # A hook with no CRI-O config beside it may be there for Podman.
+    return 3 if engine.kind is EngineKind.CRIO and not engine.files else 1

@@ -1,0 +1,72 @@
+"""CRI-O's crio.conf with its drop-ins, and the OCI hooks that it runs."""
+
+import functools
+import posixpath
+
+from gpulet.model.runtime import Engine, EngineKind, is_nvidia_program
+from gpulet.runtime.configs.files import HostFiles, Section, overlay
+
+MAIN_CONFIG = "/etc/crio/crio.conf"
+DEFAULT_HOOK_DIRS = ("/usr/share/containers/oci/hooks.d",)
+
+
+class Handler(Section, frozen=True):
+    runtime_path: str | None = None
+
+
+class Runtime(Section, frozen=True):
+    default_runtime: str | None = None
+    hooks_dir: tuple[str, ...] | None = None
+    runtimes: dict[str, Handler] = {}
+
+
+class Nri(Section, frozen=True):
+    enable_nri: bool | None = None
+
+
+class Crio(Section, frozen=True):
+    runtime: Runtime = Runtime()
+    nri: Nri = Nri()
+
+
+class Config(Section, frozen=True):
+    crio: Crio = Crio()
+
+
+class Hook(Section, frozen=True):
+    path: str = ""
+
+
+class HookFile(Section, frozen=True):
+    hook: Hook | str = ""
+    """A bare path in the first version of the format."""
+
+
+def read_crio(host: HostFiles) -> Engine | None:
+    paths = [MAIN_CONFIG, *host.glob(f"{MAIN_CONFIG}.d/*")]
+    configs = {path: config.crio for path in paths if (config := host.load(path, Config))}
+    crio = functools.reduce(overlay, configs.values(), Crio())
+    runtime = crio.runtime
+    hooks = _hooks(host, DEFAULT_HOOK_DIRS if runtime.hooks_dir is None else runtime.hooks_dir)
+    if not configs and not any(map(is_nvidia_program, hooks.values())):
+        return None
+    return Engine(
+        EngineKind.CRIO,
+        tuple(configs),
+        default_handler=runtime.default_runtime or None,
+        # With no path, CRI-O looks for a program of the handler's name.
+        handlers={name: handler.runtime_path or name for name, handler in runtime.runtimes.items()},
+        hooks=hooks,
+        nri=crio.nri.enable_nri,
+    )
+
+
+def _hooks(host: HostFiles, folders: tuple[str, ...]) -> dict[str, str]:
+    """A file in a later folder masks one of the same name."""
+    by_name = {posixpath.basename(p): p for f in folders for p in host.glob(f"{f}/*.json")}
+    hooks = {}
+    for path in by_name.values():
+        hook = (host.load(path, HookFile, "JSON") or HookFile()).hook
+        if program := hook.path if isinstance(hook, Hook) else hook:
+            hooks[path] = program
+    return hooks
