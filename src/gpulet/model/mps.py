@@ -23,3 +23,12 @@ class MpsPlan(Value, frozen=True):
     root: str
     """The folder on the host that holds `shm`, `<resource>/pipe` and `<resource>/log`."""
     daemons: tuple[MpsDaemon, ...]
+
+
+class MpsStarted(Value, frozen=True):
+    """What `gpulet mps` writes to `<resource>/.started`, which NVIDIA's daemon leaves empty."""
+
+    format_version: Literal[1]
+    daemon: MpsDaemon
+    problem: str | None
+    """Why it is not ready for clients."""

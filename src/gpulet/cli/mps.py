@@ -1,0 +1,21 @@
+from argparse import Namespace
+from pathlib import Path
+
+from gpulet.cli.parser import settings_of
+from gpulet.hardware.machine import real_machine
+from gpulet.mps.program import run_until_stopped
+from gpulet.system.logs import log_to_stderr
+
+
+def run(call: Namespace) -> int:
+    settings = settings_of(call)
+    state_dir = Path(settings.state_dir).absolute()
+    if settings.simulate is None:
+        machine = real_machine(settings)
+    else:
+        from gpulet.sim.node import SimulatedNode
+
+        machine = SimulatedNode(state_dir).machine  # The agent boots it.
+    log_to_stderr()
+    run_until_stopped(machine, state_dir)
+    return 0

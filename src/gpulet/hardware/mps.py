@@ -1,0 +1,113 @@
+"""Talks to an MPS control daemon, whoever runs it."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from gpulet.model.mps import MpsDaemon, MpsStarted
+from gpulet.system.files import read_if_present
+from gpulet.system.tasks import off_loop
+
+CONTROL_PROGRAM = "nvidia-cuda-mps-control"
+STARTED_FILE = ".started"
+ANSWER_SECONDS = 5.0
+
+
+class MpsError(Exception):
+    """The message says what failed."""
+
+
+def run_program(
+    command: Sequence[str], environment: Mapping[str, str], seconds: float, stdin: str = ""
+) -> str:
+    """The output of one of the driver's programs."""
+    name = os.path.basename(command[0])
+    try:
+        process = subprocess.Popen(
+            command,
+            env={"PATH": os.defpath, **environment},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        output = process.communicate(stdin, seconds)[0].strip()
+    except OSError as error:
+        raise MpsError(f"cannot run {command[0]}: {error.strerror}") from error
+    except subprocess.TimeoutExpired as error:
+        process.kill()  # It may be stuck in the driver, so it is not waited for.
+        raise MpsError(f"{name} gave no answer in {seconds:g} s") from error
+    if process.returncode:
+        raise MpsError(f"{name}: {output[:200] or f'exit status {process.returncode}'}")
+    return output
+
+
+@dataclass(frozen=True)
+class Control:
+    """Every method blocks, and raises `MpsError`."""
+
+    program: str
+    pipe_dir: str
+
+    def ask(self, command: str) -> str:
+        environment = {"CUDA_MPS_PIPE_DIRECTORY": self.pipe_dir}
+        return run_program([self.program], environment, ANSWER_SECONDS, f"{command}\n")
+
+    def thread_percentage(self) -> float:
+        answer = self.ask("get_default_active_thread_percentage")
+        if not (number := re.search(r"^\d+(\.\d+)?$", answer, re.MULTILINE)):
+            raise MpsError(f"the daemon answered {answer[:200]!r} in place of a percentage")
+        return float(number[0])
+
+    def clients(self) -> list[str]:
+        """Their process IDs, which are 0 for those in another PID namespace."""
+        servers = _numbers(self.ask("get_server_list"))
+        return [pid for s in servers for pid in _numbers(self.ask(f"get_client_list {s}"))]
+
+
+def _numbers(answer: str) -> list[str]:
+    return re.findall(r"^\s*(\d+)\s*$", answer, re.MULTILINE)
+
+
+async def daemon_problem(
+    control_program: str, pipe_dir: str, wanted: MpsDaemon | None
+) -> str | None:
+    """Why the daemon cannot be given new clients, with the remedy. `None` if it can."""
+    return await off_loop(lambda: _problem(Control(control_program, pipe_dir), wanted))
+
+
+def _problem(control: Control, wanted: MpsDaemon | None) -> str | None:
+    subject = f"the MPS control daemon at {control.pipe_dir}"
+    silence = None
+    try:
+        control.thread_percentage()
+    except MpsError as error:
+        silence = error
+    # Read second, since it is written before a new daemon can answer.
+    started = _read_started(Path(control.pipe_dir))
+    if started and started.problem:
+        return f"{subject} is not ready ({started.problem}); see the log of `gpulet mps`"
+    if silence:
+        return f"{subject} does not answer ({silence}); check that `gpulet mps` runs on this node"
+    if started and wanted and started.daemon != wanted:
+        return (
+            f"{subject} still has its earlier GPUs or limits; "
+            "`gpulet mps` restarts it once the pods that use it have ended"
+        )
+    return None
+
+
+def _read_started(pipe_dir: Path) -> MpsStarted | None:
+    """`None` for a daemon that is not gpulet's."""
+    # Only in this layout is the folder above the daemon's own. GKE's is /tmp.
+    text = read_if_present(pipe_dir.parent / STARTED_FILE) if pipe_dir.name == "pipe" else None
+    try:
+        return msgspec.json.decode(text or "", type=MpsStarted)
+    except msgspec.DecodeError:
+        return None

@@ -1,0 +1,1 @@
+"""`gpulet mps`: runs the MPS control daemons apart from the agent, so that they outlive it."""

@@ -1,0 +1,190 @@
+"""Starts and stops one control daemon, with the folders and compute mode that it needs."""
+
+import contextlib
+import logging
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from gpulet.hardware.mps import STARTED_FILE, Control, MpsError
+from gpulet.model.base import Value
+from gpulet.model.mps import MpsDaemon, MpsStarted
+from gpulet.mps.process import Process, find_process
+from gpulet.mps.shm import enter_shm, has_shm, prepare_shm
+from gpulet.mps.tools import Tools
+from gpulet.system.files import make_folder, read_if_present, write_file
+from gpulet.system.sockets import MAX_PATH_BYTES
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 10
+QUIT_SECONDS = 3
+MAX_LOG_BYTES = 4 << 20
+CONTAINER_FILE_LABEL = b"system_u:object_r:container_file_t:s0"
+
+
+class Spec(Value, frozen=True):
+    """All that a daemon cannot change without a restart."""
+
+    root: str
+    daemon: MpsDaemon
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.root, self.daemon.resource)
+
+    @property
+    def uuids(self) -> list[str]:
+        return [gpu.uuid for gpu in self.daemon.gpus]
+
+    def announce(self, problem: str | None) -> None:
+        """Tells the agent what this folder's daemon serves, or why it does not."""
+        started = msgspec.json.encode(MpsStarted(1, self.daemon, problem))
+        write_file(self.folder / STARTED_FILE, started, durable=False)
+
+    def withdraw(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / STARTED_FILE).unlink()
+
+
+class Record(Value, frozen=True):
+    """What a later run needs to take a daemon over, or to clean up after it."""
+
+    spec: Spec
+    driver: str
+    """The path of its libcuda, which has the version in it."""
+    process: Process | None = None
+    is_ready: bool = False
+
+
+class Daemon:
+    def __init__(self, record: Record, tools: Tools) -> None:
+        self.spec = record.spec
+        self.record = record
+        self.control = Control(tools.control_program, str(self.spec.folder / "pipe"))
+        self._tools = tools
+        self._log_file = self.spec.folder / "log" / "control.log"
+        self._child: subprocess.Popen[bytes] | None = None
+        if not self.is_running():
+            self._update(process=None)  # By now its ID may be anyone's.
+
+    def is_running(self) -> bool:
+        return self.record.process is not None and self.record.process.is_running()
+
+    def answers(self) -> bool:
+        try:
+            self.control.thread_percentage()
+        except MpsError:
+            return False
+        return True
+
+    def start(self, save: Callable[[], None]) -> None:
+        """Calls `save` whenever the record changes. After an error, `stop` undoes the rest."""
+        self.spec.announce("it is starting")
+        self._make_folders()
+        for uuid in self.spec.uuids:
+            self._tools.set_compute_mode(uuid, "EXCLUSIVE_PROCESS")
+        self._update(process=find_process(self._spawn()))
+        save()
+        self._await_answer()
+        self._set_limits()
+        self.spec.announce(None)
+        self._update(is_ready=True)
+        save()
+
+    def quit(self) -> None:
+        """Gives the daemon a moment to end by itself."""
+        if self.record.process and self.is_running():
+            with contextlib.suppress(MpsError):
+                self.control.ask(f"quit -t {QUIT_SECONDS - 1}")
+                self.record.process.wait(QUIT_SECONDS)
+
+    def stop(self) -> None:
+        """Kills what is left, servers too. The folders stay, as pods have them mounted."""
+        if process := self.record.process:
+            process.kill_group()
+            process.wait(QUIT_SECONDS)
+        if self._child:
+            self._child.poll()
+        for uuid in self.spec.uuids:
+            try:
+                self._tools.set_compute_mode(uuid, "DEFAULT")
+            except MpsError as error:
+                remedy = f"run `nvidia-smi -i {uuid} -c DEFAULT`"
+                log.warning("%s may still be in exclusive mode (%s); %s", uuid, error, remedy)
+        self.spec.withdraw()
+
+    def trim_log(self) -> None:
+        """Every question adds lines to it, and the folder is usually in memory."""
+        with contextlib.suppress(OSError):
+            if self._log_file.stat().st_size > MAX_LOG_BYTES:
+                os.truncate(self._log_file, 0)
+
+    def last_words(self) -> str:
+        lines = (read_if_present(self._log_file) or "").strip().splitlines()
+        return f"{self._log_file} ends with {lines[-1][:200]!r}" if lines else "it logged nothing"
+
+    def _update(self, **changes: object) -> None:
+        self.record = msgspec.structs.replace(self.record, **changes)
+
+    def _make_folders(self) -> None:
+        pipe_dir = Path(self.control.pipe_dir)
+        if len(os.fsencode(pipe_dir / "control")) > MAX_PATH_BYTES:
+            raise MpsError(f"{pipe_dir} is too long a path for a socket; use a shorter MPS root")
+        make_folder(pipe_dir)
+        make_folder(self._log_file.parent)
+        prepare_shm(Path(self.spec.root, "shm"))
+        if os.path.exists("/sys/fs/selinux/enforce"):
+            os.setxattr(pipe_dir, "security.selinux", CONTAINER_FILE_LABEL)
+
+    def _spawn(self) -> int:
+        shm = Path(self.spec.root, "shm")
+        environment = self._tools.environment | {
+            "CUDA_VISIBLE_DEVICES": ",".join(self.spec.uuids),
+            "CUDA_MPS_PIPE_DIRECTORY": self.control.pipe_dir,
+            "CUDA_MPS_LOG_DIRECTORY": str(self._log_file.parent),
+        }
+        # In the foreground its ID is known. With -d that is in a file that any client can write.
+        with self._log_file.open("ab") as output:
+            self._child = subprocess.Popen(
+                [self.control.program, "-f"],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd="/",
+                umask=0o022,
+                start_new_session=True,
+                preexec_fn=lambda: enter_shm(shm),
+            )
+        if not has_shm(self._child.pid, shm) and self._child.poll() is None:
+            log.warning(
+                "%s is not the daemon's /dev/shm, so CUDA in pods will fail; "
+                "run `gpulet mps` privileged, or mount that folder at its /dev/shm",
+                shm,
+            )
+        return self._child.pid
+
+    def _await_answer(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not self.answers():
+            if not self.is_running():
+                raise MpsError(f"it exited at once; {self.last_words()}")
+            if time.monotonic() > deadline:
+                raise MpsError(f"it gave no answer in {START_SECONDS} s; {self.last_words()}")
+            time.sleep(0.05)
+
+    def _set_limits(self) -> None:
+        # A limit set by UUID has no effect. Ordinals count within CUDA_VISIBLE_DEVICES.
+        for ordinal, gpu in enumerate(self.spec.daemon.gpus):
+            if gpu.memory_limit_bytes is not None:
+                limit = f"{gpu.memory_limit_bytes >> 20}M"
+                self.control.ask(f"set_default_device_pinned_mem_limit {ordinal} {limit}")
+        if (percentage := self.spec.daemon.thread_percentage) is not None:
+            self.control.ask(f"set_default_active_thread_percentage {percentage}")
+            if self.control.thread_percentage() != percentage:
+                raise MpsError(f"it did not take the limit of {percentage}% of threads")

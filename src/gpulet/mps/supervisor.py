@@ -1,0 +1,196 @@
+"""Keeps the daemons that run in step with the plan."""
+
+import contextlib
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from gpulet.errors import GpuletError
+from gpulet.hardware.driver.installation import CUDA, Installation
+from gpulet.hardware.driver.search import DriverSearch
+from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.hardware.mps import MpsError
+from gpulet.model.base import Value
+from gpulet.mps.daemon import Daemon, Record, Spec
+from gpulet.mps.tools import Tools
+from gpulet.store.mps_plan import plan_file, read_plan
+from gpulet.system.files import write_file
+from gpulet.system.logs import Notice
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 5
+# A restart ends every client, so one slow answer is not enough.
+SILENCES_BEFORE_RESTART = 3
+MAX_RETRY_SECONDS = 30
+
+
+class Records(Value, frozen=True):
+    format_version: Literal[1]
+    daemons: tuple[Record, ...]
+
+
+@dataclass
+class Watch:
+    """The recent history of one resource's daemon."""
+
+    check_at: float = 0
+    silences: int = 0
+    start_at: float = 0
+    retry_seconds: float = 1
+    start_failed: bool = False
+    notice: Notice = field(default_factory=lambda: Notice(log))
+
+
+class Supervisor:
+    def __init__(self, machine: Machine, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._records_file = plan_file(state_dir).with_name("daemons.json")
+        self._tools = Tools(plan_file(state_dir).with_name("driver"))
+        self._search = DriverSearch(machine)
+        self._linked: Installation | None = None
+        self._daemons = {r.spec.daemon.resource: Daemon(r, self._tools) for r in self._load()}
+        self._wanted = {resource: daemon.spec for resource, daemon in self._daemons.items()}
+        self._watches: dict[str, Watch] = defaultdict(Watch)
+        self._plan_notice, self._driver_notice = Notice(log), Notice(log)
+        for resource, daemon in self._daemons.items():
+            if daemon.is_running():
+                log.info("%s: took over the daemon of an earlier run", resource)
+
+    def reconcile(self, now: float) -> None:
+        self._read_plan()
+        if not (self._wanted or self._daemons):
+            return
+        driver = self._find_driver()
+        for resource, daemon in list(self._daemons.items()):
+            if not daemon.is_running():
+                log.warning("%s: the daemon has exited; %s", resource, daemon.last_words())
+                self._stop(resource)
+            elif not daemon.record.is_ready:
+                self._stop(resource)  # An earlier run was killed while starting it.
+            elif driver and now >= self._watches[resource].check_at:
+                # With no driver there is no program to ask with, and silence proves nothing.
+                self._check(resource, driver, now)
+        for resource, spec in self._wanted.items():
+            if driver and resource not in self._daemons and now >= self._watches[resource].start_at:
+                self._start(resource, Daemon(Record(spec, driver), self._tools), now)
+
+    def stop_all(self) -> None:
+        for resource, daemon in list(self._daemons.items()):
+            daemon.quit()
+            self._stop(resource)
+        self._want({})
+
+    def _read_plan(self) -> None:
+        try:
+            plan = read_plan(self._state_dir)
+        except GpuletError as error:
+            self._plan_notice.report(f"keeping the daemons as they are: {error}")
+        else:
+            self._plan_notice.report(None)
+            self._want({d.resource: Spec(plan.root, d) for d in plan.daemons} if plan else {})
+
+    def _want(self, wanted: dict[str, Spec]) -> None:
+        for resource, spec in self._wanted.items():
+            if wanted.get(resource) != spec:
+                watch = self._watches.pop(resource, None)
+                if watch and watch.start_failed:
+                    spec.withdraw()
+        self._wanted = wanted
+
+    def _find_driver(self) -> str | None:
+        try:
+            driver = self._search.current()
+            if driver != self._linked:
+                self._tools.link(driver)
+                self._linked = driver
+        except DriverUnavailable as problem:
+            self._driver_notice.report(f"waiting for the driver: {problem}")
+            return None
+        self._driver_notice.report(None)
+        return driver.files.libraries.get(CUDA, driver.root.on_host)
+
+    def _check(self, resource: str, driver: str, now: float) -> None:
+        """Stops a daemon that hangs, or that is out of date and has no clients."""
+        daemon, watch = self._daemons[resource], self._watches[resource]
+        watch.check_at = now + CHECK_SECONDS
+        daemon.trim_log()
+        is_current = (daemon.spec, daemon.record.driver) == (self._wanted.get(resource), driver)
+        try:
+            daemon.control.thread_percentage()
+            clients = [] if is_current else daemon.control.clients()
+        except MpsError as error:
+            watch.silences += 1
+            log.warning("%s: the daemon does not answer: %s", resource, error)
+            if watch.silences >= SILENCES_BEFORE_RESTART:
+                self._stop(resource)
+            return
+        watch.silences, watch.retry_seconds = 0, 1
+        if clients:
+            watch.notice.report(
+                f"{resource}: the daemon's plan or driver has changed; "
+                f"waiting for its clients to end ({len(clients)} left)"
+            )
+        elif not is_current:
+            daemon.quit()
+            self._stop(resource)
+
+    def _start(self, resource: str, daemon: Daemon, now: float) -> None:
+        watch, spec = self._watches[resource], daemon.spec
+        for other, running in self._daemons.items():
+            if shared := sorted({*spec.uuids} & {*running.spec.uuids}):
+                watch.notice.report(f"{resource}: waiting for {other} to give up {shared[0]}")
+                return
+        if daemon.answers():
+            watch.start_at = now + CHECK_SECONDS
+            watch.notice.report(
+                f"{resource}: another program's daemon answers at {daemon.control.pipe_dir}; "
+                "stop it for `gpulet mps` to run its own"
+            )
+            return
+        watch.check_at, watch.silences = now + CHECK_SECONDS, 0
+        watch.start_at = now + watch.retry_seconds
+        watch.retry_seconds = min(watch.retry_seconds * 2, MAX_RETRY_SECONDS)
+        self._daemons[resource] = daemon
+        self._save()
+        try:
+            daemon.start(self._save)
+        except (MpsError, OSError) as error:
+            watch.notice.report(f"{resource}: cannot start the daemon: {error}", logging.ERROR)
+            self._stop(resource)
+            watch.start_failed = True
+            with contextlib.suppress(OSError):
+                spec.announce(str(error))
+        else:
+            watch.start_failed = False
+            watch.notice.report(None)
+            log.info("%s: the daemon serves %s", resource, ", ".join(spec.uuids))
+
+    def _stop(self, resource: str) -> None:
+        daemon = self._daemons.pop(resource)
+        daemon.stop()
+        if daemon.record.is_ready:
+            log.info("%s: stopped the daemon", resource)
+        self._save()
+
+    def _load(self) -> tuple[Record, ...]:
+        try:
+            return msgspec.json.decode(self._records_file.read_bytes(), type=Records).daemons
+        except FileNotFoundError:
+            return ()
+        except (msgspec.DecodeError, ValueError) as error:
+            raise GpuletError(
+                f"{self._records_file}: {error}; stop any MPS daemon that runs, and delete the file"
+            ) from error
+
+    def _save(self) -> None:
+        records = Records(1, tuple(daemon.record for daemon in self._daemons.values()))
+        try:
+            write_file(self._records_file, msgspec.json.encode(records))
+        except OSError as error:
+            # A full disk is no reason to end the clients.
+            log.warning("cannot write %s: %s", self._records_file, error.strerror)

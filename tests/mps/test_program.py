@@ -1,0 +1,75 @@
+"""`gpulet mps` as a process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import eventually, gpulet, is_running
+
+# Its tmpfs is meant to outlive it, so it gets a mount namespace that does not. The mounts in
+# there are shared, as a host's are.
+ISOLATED = ["unshare", "--mount", "sh", "-c", 'mount --make-rshared / && exec "$@"', "sh"]
+CAN_MOUNT = subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def start(node):
+    log, started = node.state_dir / "log", []
+
+    def start():
+        command = [sys.executable, "-m", "gpulet", *arguments(node)]
+        with log.open("a") as output:
+            started.append(subprocess.Popen(ISOLATED * CAN_MOUNT + command, stderr=output))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+    assert "Traceback" not in log.read_text()
+
+
+def arguments(node):
+    return ["mps", "--simulate", "t4x4", "--state-dir", str(node.state_dir)]
+
+
+async def test_it_runs_once_takes_over_after_a_kill_and_stops_cleanly(node, start):
+    first = start()
+    node.plan(wanted := node.daemon(0, threads=50))
+    await eventually(lambda: node.serves(wanted))
+    pid = node.pid()
+    second = gpulet(*arguments(node))
+    assert second.returncode == 1 and "another `gpulet mps`" in second.stderr
+
+    records = node.state_dir / "mps/daemons.json"
+    await eventually(lambda: '"isReady":true' in records.read_text())
+    with node.client():
+        first.kill()
+        first.wait()
+        third = start()
+        await eventually(lambda: "following" in log_after(node, "took over"))
+        assert node.ask(f"get_client_list {pid}") == str(os.getpid())
+
+    third.terminate()
+    assert third.wait(30) == 0
+    assert not is_running(pid) and node.modes()[0] == "DEFAULT"
+    assert "does not answer" in await node.problem(wanted)
+
+
+def log_after(node, words):
+    return (node.state_dir / "log").read_text().partition(words)[2]
+
+
+@pytest.mark.skipif(not CAN_MOUNT, reason="mounting needs root")
+async def test_only_the_daemon_has_the_tmpfs_as_its_dev_shm(node, start):
+    node.plan(wanted := node.daemon(0))
+    supervisor = start()
+    await eventually(lambda: node.serves(wanted))
+    seen = Path(f"/proc/{supervisor.pid}/root")
+    shm = seen / node.root.relative_to("/") / "shm"
+    assert shm.stat().st_dev != shm.parent.stat().st_dev
+    assert shm.samefile(f"/proc/{node.pid()}/root/dev/shm")
+    assert (seen / "dev/shm").samefile("/dev/shm")

@@ -1,0 +1,218 @@
+"""The supervisor in this process, on a clock that the test turns, with no right to mount."""
+
+import itertools
+import os
+import signal
+import subprocess
+
+import pytest
+from msgspec.structs import replace
+
+from gpulet.errors import GpuletError
+from gpulet.hardware import mps
+from gpulet.model.mps import MpsDaemon, MpsGpu, MpsPlan
+from gpulet.mps import daemon, shm
+from gpulet.mps.process import find_process
+from gpulet.mps.supervisor import SILENCES_BEFORE_RESTART, Supervisor
+from gpulet.store.mps_plan import plan_file, read_plan, write_plan
+from tests.mps.node import GPU, environment_of
+from tests.support import eventually, is_running
+
+EXCLUSIVE, DEFAULT = "EXCLUSIVE_PROCESS", "DEFAULT"
+OTHER = "nvidia.com/other"
+
+
+@pytest.fixture(autouse=True)
+def unprivileged(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(shm, "_mount", refuse)
+
+
+def new_run(node):
+    """A function that makes one pass, a minute after the last."""
+    supervisor, clock = Supervisor(node.simulated.machine, node.state_dir), itertools.count(0, 60)
+    return lambda: supervisor.reconcile(next(clock))
+
+
+@pytest.fixture
+def step(node):
+    return new_run(node)
+
+
+async def test_daemons_get_their_gpus_and_limits(node, step, caplog):
+    capped = node.daemon(3, 1, memory=4 << 30, threads=25)
+    free = node.daemon(2, resource=OTHER)
+    assert "check that `gpulet mps` runs" in await node.problem(capped)
+    node.plan(capped, free)
+    step()
+    assert await node.serves(capped) and await node.serves(free)
+    assert node.modes() == [None, EXCLUSIVE, EXCLUSIVE, EXCLUSIVE]
+    environment = environment_of(node.pid())
+    assert environment["CUDA_VISIBLE_DEVICES"] == f"{node.uuids[3]},{node.uuids[1]}"
+    assert environment["CUDA_MPS_LOG_DIRECTORY"] == f"{node.root}/{GPU}/log"
+    assert os.path.isfile(f"{environment['LD_LIBRARY_PATH']}/libcuda.so.1")
+    assert [node.ask(f"get_default_device_pinned_mem_limit {n}") for n in (0, 1)] == ["4096M"] * 2
+    assert node.ask("get_default_active_thread_percentage") == "25.0"
+    assert node.ask("get_default_active_thread_percentage", OTHER) == "100.0"
+    assert (node.root / "shm").stat().st_mode & 0o7777 == 0o1777
+    assert "is not the daemon's /dev/shm" in caplog.text
+
+
+async def test_a_change_waits_for_clients_and_spares_other_daemons(node, step, caplog):
+    other, changed = node.daemon(2, resource=OTHER), node.daemon(1, threads=50)
+    node.plan(node.daemon(0), other)
+    step()
+    pids, pipe_dir = (node.pid(), node.pid(OTHER)), node.pipe_dir().stat().st_ino
+    with node.client():
+        node.plan(changed, other)
+        step()
+        step()
+        assert node.pid() == pids[0]
+        assert "earlier GPUs or limits" in await node.problem(changed)
+        assert caplog.text.count("waiting for its clients to end (1 left)") == 1
+    step()
+    assert await node.serves(changed)
+    assert not is_running(pids[0]) and node.pid(OTHER) == pids[1]
+    assert node.modes() == [DEFAULT, EXCLUSIVE, EXCLUSIVE, None]
+    assert node.pipe_dir().stat().st_ino == pipe_dir
+
+
+async def test_a_gpu_moves_only_when_its_daemon_lets_go(node, step):
+    node.plan(node.daemon(0))
+    step()
+    with node.client():
+        node.plan(renamed := node.daemon(0, resource=OTHER))
+        step()
+        assert node.pid(OTHER) is None
+    step()
+    assert await node.serves(renamed) and node.pid() is None
+    assert node.modes()[0] == EXCLUSIVE
+
+
+async def test_a_dead_daemon_is_restarted_with_its_limits(node, step):
+    node.plan(node.daemon(0, threads=10))
+    step()
+    os.kill(pid := node.pid(), signal.SIGKILL)
+    await eventually(lambda: not is_running(pid))
+    step()
+    assert node.ask("get_default_active_thread_percentage") == "10.0"
+
+
+async def test_a_hung_daemon_is_restarted_but_not_at_the_first_silence(node, step, monkeypatch):
+    node.plan(wanted := node.daemon(0))
+    step()
+    os.kill(pid := node.pid(), signal.SIGSTOP)
+    with monkeypatch.context() as impatient:
+        impatient.setattr(mps, "ANSWER_SECONDS", 0.1)
+        assert "gave no answer in 0.1 s" in await node.problem(wanted)
+        for _ in range(SILENCES_BEFORE_RESTART - 1):
+            step()
+    assert is_running(pid)
+    monkeypatch.setattr(mps, "ANSWER_SECONDS", 2)
+    step()
+    assert not is_running(pid) and await node.serves(wanted)
+
+
+def test_a_damaged_plan_changes_nothing_and_an_absent_one_stops_all(node, step, caplog):
+    node.plan(node.daemon(0))
+    step()
+    pid = node.pid()
+    plan_file(node.state_dir).write_text('{"formatVersion": 1, "ro')
+    step()
+    step = new_run(node)
+    step()
+    assert node.pid() == pid
+    assert f"keeping the daemons as they are: {plan_file(node.state_dir)}" in caplog.text
+    write_plan(node.state_dir, None)
+    step()
+    assert not is_running(pid) and node.modes()[0] == DEFAULT
+
+
+async def test_a_run_killed_before_it_set_the_limits_is_not_trusted(node, step, monkeypatch):
+    def killed(_):
+        raise SystemExit
+
+    node.plan(wanted := node.daemon(0, threads=10))
+    with monkeypatch.context() as crash:
+        crash.setattr(daemon.Daemon, "_set_limits", killed)
+        with pytest.raises(SystemExit):
+            step()
+    assert "it is starting" in await node.problem(wanted)
+    new_run(node)()
+    assert node.ask("get_default_active_thread_percentage") == "10.0"
+
+
+def test_a_reused_process_id_is_left_alone():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
+        process = find_process(stranger.pid)
+        for earlier in (replace(process, start_ticks=1), replace(process, boot_id="earlier")):
+            assert not earlier.is_running()
+            earlier.kill_group()
+    assert stranger.returncode == 0
+
+
+@pytest.mark.parametrize("program", ["nvidia-smi", "nvidia-cuda-mps-control"])
+async def test_a_failed_start_tells_the_agent_why_and_is_retried(node, step, program):
+    path = node.simulated.root / "usr/bin" / program
+    working = path.read_text()
+    path.write_text("#!/bin/sh\necho Insufficient Permissions; exit 4")
+    node.plan(wanted := node.daemon(0))
+    step()
+    assert "Insufficient Permissions" in await node.problem(wanted)
+    assert node.modes()[0] != EXCLUSIVE
+    path.write_text(working)
+    step()
+    assert await node.serves(wanted)
+
+
+async def test_it_waits_for_a_driver_and_follows_an_upgrade(node, step, caplog):
+    driver = node.simulated.state().driver
+    node.simulated.remove_driver()
+    node.plan(wanted := node.daemon(0))
+    step()
+    assert "waiting for the driver" in caplog.text
+    node.simulated.install_driver(driver)
+    step()
+    pid = node.pid()
+    node.simulated.install_driver(replace(driver, version="999.1.2"))
+    step()
+    assert await node.serves(wanted) and not is_running(pid)
+    libraries = environment_of(node.pid())["LD_LIBRARY_PATH"]
+    assert os.path.realpath(f"{libraries}/libcuda.so.1").endswith("999.1.2")
+
+
+async def test_another_programs_daemon_is_accepted_and_left_alone(node, step, caplog):
+    environment = {"CUDA_MPS_PIPE_DIRECTORY": str(node.pipe_dir())}
+    subprocess.run([node.program, "-d"], env=environment, check=True)
+    (node.root / GPU / ".started").touch()
+    try:
+        node.plan(wanted := node.daemon(0, threads=10))
+        step()
+        assert "another program's daemon" in caplog.text
+        assert await node.serves(wanted) and node.modes()[0] is None
+    finally:
+        node.ask("quit")
+    await eventually(lambda: node.pid() is None)
+    step()
+    assert node.ask("get_default_active_thread_percentage") == "10.0"
+
+
+async def test_a_missing_control_program_is_a_reason(short_path):
+    problem = await mps.daemon_problem(str(short_path / "gone"), str(short_path), None)
+    assert f"cannot run {short_path}/gone" in problem
+
+
+@pytest.mark.parametrize(
+    ("root", "resource", "uuid", "cause"),
+    [
+        ("mps", GPU, "GPU-1", "not an absolute path"),
+        ("/mps", "../gpu", "GPU-1", "not a resource name"),
+        ("/mps", GPU, "--help", "by UUID"),
+    ],
+)
+def test_a_plan_with_an_unsafe_name_is_refused(tmp_path, root, resource, uuid, cause):
+    write_plan(tmp_path, MpsPlan(1, root, (MpsDaemon(resource, (MpsGpu(uuid, None),), None),)))
+    with pytest.raises(GpuletError, match=cause):
+        read_plan(tmp_path)
