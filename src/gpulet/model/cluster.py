@@ -1,11 +1,22 @@
 """What the agent reads from its Node, and wants the cluster to show."""
 
+from typing import Any
+
 from gpulet.model.base import Value
 
 
 class NodeView(Value, frozen=True):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+
+
+class NodeState(Value, frozen=True):
+    """The parts of a Node that the agent may change."""
+
+    resource_version: str
+    view: NodeView = NodeView()
+    taints: tuple[dict[str, Any], ...] = ()
+    """As the API server gave them, since a patch must send the whole list back."""
 
 
 class NodeWishes(Value, frozen=True):
