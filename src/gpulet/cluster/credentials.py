@@ -1,0 +1,32 @@
+"""Where the API server is, and how to prove who we are."""
+
+import os
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+class Credentials(NamedTuple):
+    server: str
+    tls: ssl.SSLContext | None
+    token: Callable[[], str | None]
+    """Asked before each request, since the kubelet rotates tokens. It may block."""
+
+
+def has_credentials(kubeconfig: str | None) -> bool:
+    """~/.kube/config never counts: it is a person's, and may be for any cluster."""
+    in_pod = os.environ.get("KUBERNETES_SERVICE_HOST") and os.path.exists(SERVICE_ACCOUNT / "token")
+    return bool(kubeconfig or in_pod)
+
+
+def service_account_credentials() -> Credentials:
+    host = os.environ["KUBERNETES_SERVICE_HOST"]
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    return Credentials(
+        f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        ssl.create_default_context(cafile=SERVICE_ACCOUNT / "ca.crt"),
+        (SERVICE_ACCOUNT / "token").read_text,
+    )

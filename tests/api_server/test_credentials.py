@@ -1,0 +1,114 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpulet.cluster import credentials, kubeconfig
+from gpulet.cluster.api import Api, ApiError, Request, api_path
+from tests.api_server import ApiServer
+
+READ = Request("GET", api_path("nodes", "gpu-1"))
+
+
+@pytest.fixture
+def in_pod(server, monkeypatch):
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", server.folder)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.port))
+
+
+def use_plugin(server, script):
+    plugin = {
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "command": "sh",
+        "args": ["-c", script],
+        "env": [{"name": "FOLDER", "value": str(server.folder)}],
+    }
+    server.write_kubeconfig({"exec": plugin})
+
+
+def test_credentials_are_a_given_kubeconfig_or_a_service_account(server, in_pod, monkeypatch):
+    assert credentials.has_credentials(None)
+    (server.folder / "token").unlink()
+    (server.folder / ".kube").mkdir()
+    (server.folder / ".kube/config").write_text(Path(server.kubeconfig).read_text())
+    monkeypatch.setenv("HOME", str(server.folder))
+    assert not credentials.has_credentials(None)
+    assert credentials.has_credentials(server.kubeconfig)
+
+
+def test_importing_the_client_does_not_load_lightkube():
+    code = "import sys, gpulet.cluster.node; print('lightkube' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+async def test_a_rotated_service_account_token_is_used_at_once(server, in_pod):
+    api = Api(None)
+    await api.send(READ)
+    server.rotate_token()
+    assert b"gpu-1" in await api.send(READ)
+    assert server.count("get") == 2
+
+
+async def test_a_plugin_runs_again_only_when_its_token_is_refused(server):
+    use_plugin(
+        server,
+        """cd "$FOLDER"; echo >>runs; printf '{"status": {"token": "%s"}}' "$(cat token)" """,
+    )
+    api = Api(server.kubeconfig)
+    await api.send(READ)
+    await api.send(READ)
+    server.rotate_token()
+    await api.send(READ)
+    assert (server.folder / "runs").read_text() == "\n\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "complaint"),
+    [
+        ("echo signed out >&2; exit 3", "status 3: signed out"),
+        ("echo hello", "printed no token"),
+        ("exec sleep 60", "gave no token in 1 s"),
+    ],
+)
+async def test_a_failing_plugin_is_explained(script, complaint, server, monkeypatch):
+    monkeypatch.setattr(kubeconfig, "PLUGIN_SECONDS", 1)
+    use_plugin(server, script)
+    with pytest.raises(ApiError, match=complaint):
+        await Api(server.kubeconfig).send(READ)
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "complaint"),
+    [
+        ('"clusters"', '"Clusters"', "kubeconfig: 'clusters' is missing"),
+        ('"server"', '"Server"', "kubeconfig: the cluster has no server"),
+        ('"current-context": "test"', '"current-context": "x"', "Context 'x' not found"),
+        ('"users": [', '"users": [[', "kubeconfig: line "),
+        ('"users": [', '"users": [1, ', "cannot use the kubeconfig"),
+        ("ca.crt", "gone.crt", "kubeconfig: .*certificate or key.*No such file"),
+        ("https://", "", "is not a URL"),
+        ('"tokenFile": "token"', '"token": "old"', "401.*check the service account's token"),
+        ('"tokenFile": "token"', r'"token": "a\nb"', "the token has more than one line"),
+        ('"tokenFile": "token"', '"tokenFile": "gone"', "cannot read the token"),
+        ('"tokenFile": "token"', '"username": "me"', "use a token"),
+    ],
+)
+async def test_a_bad_kubeconfig_is_explained_and_can_be_mended(good, bad, complaint, server):
+    path = Path(server.kubeconfig)
+    text = path.read_text()
+    path.write_text(text.replace(good, bad))
+    api = Api(server.kubeconfig)
+    with pytest.raises(ApiError, match=complaint):
+        await api.send(READ)
+    path.write_text("\ufeff" + text, newline="\r\n")
+    assert b"gpu-1" in await api.send(READ)
+
+
+async def test_a_server_with_another_certificate_gets_no_request(server, tmp_path_factory):
+    other = ApiServer(tmp_path_factory.mktemp("other"))
+    (server.folder / "ca.crt").write_text((other.folder / "ca.crt").read_text())
+    with pytest.raises(ApiError, match="check the certificates"):
+        await Api(server.kubeconfig).send(READ)
+    assert not server.requests
