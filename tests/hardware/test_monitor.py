@@ -1,5 +1,3 @@
-import asyncio
-import contextlib
 import os
 import shutil
 import signal
@@ -9,27 +7,10 @@ from msgspec.structs import replace
 
 from gpulet.hardware.monitor import Monitor
 from gpulet.hardware.nvml import client
-from gpulet.hardware.survey import Timing
 from gpulet.model.hardware import Link, PcieLevel
 from gpulet.sim.state import Fault
+from tests.hardware.watching import watching
 from tests.support import booted, children_of
-
-QUICK = Timing(poll=0.05, open_deadline=20, gpu_deadline=1.5, first_retry=0.05, last_retry=0.1)
-
-
-@contextlib.asynccontextmanager
-async def watching(node):
-    """Yields a function that waits for the first inventory that meets a condition."""
-    inventories = Monitor(node.machine, repair=True, timing=QUICK).inventories()
-
-    async def until(condition):
-        async with asyncio.timeout(30):
-            while not condition(inventory := await anext(inventories)):
-                pass
-        return inventory
-
-    async with contextlib.aclosing(inventories):
-        yield until
 
 
 async def first(tmp_path, profile):

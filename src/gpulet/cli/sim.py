@@ -35,6 +35,12 @@ def xid(call: Namespace) -> int:
     return 0
 
 
+def mig(call: Namespace) -> int:
+    names = [name.lower() for name in call.profiles]
+    _node(call).set_mig(call.gpu, None if names == ["off"] else names)
+    return 0
+
+
 def inject(call: Namespace) -> int:
     _node(call).inject(call.gpu, Fault(call.fault))
     return 0

@@ -3,8 +3,11 @@
 After boot they are often missing: NVIDIA's own tools create them on first use.
 """
 
+import contextlib
+import functools
 import logging
 import os
+import re
 import stat
 import subprocess
 from pathlib import Path
@@ -12,6 +15,7 @@ from pathlib import Path
 from gpulet.hardware import kernel
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.hardware.revisions import file_revision
 from gpulet.model.edits import DeviceNode
 from gpulet.model.hardware import Gpu, Platform
 from gpulet.system.files import replacing, write_link
@@ -27,6 +31,9 @@ CONTROL_NODES = {
     "/dev/nvidia-modeset": ("nvidia", 254),
 }
 NEEDED_BY_CUDA = ("/dev/nvidiactl", "/dev/nvidia-uvm")
+CAPS_DIR = "/dev/nvidia-caps"
+# Being able to read a capability node is the whole permission.
+CAPABILITY_MODE = 0o444
 
 
 class NodeUnavailable(DriverUnavailable):
@@ -42,7 +49,8 @@ class DeviceNodes:
         self._repair = repair
         telltales = installation.device_paths or NEEDED_BY_CUDA
         has_own_nodes = any(installation.root.resolve(path) for path in telltales)
-        self._root = installation.root if has_own_nodes else machine.host
+        self._root = machine.dev_root or (installation.root if has_own_nodes else machine.host)
+        self.roots = tuple(dict.fromkeys((self._root, machine.host)))
         self._majors = self._read_majors()
 
     def shared(self) -> tuple[DeviceNode, ...]:
@@ -70,21 +78,44 @@ class DeviceNodes:
         drm = kernel.drm_names(self._machine, gpu.pci_address) if gpu.pci_address else []
         return tuple(filter(None, [own, *(self._existing(f"/dev/dri/{name}") for name in drm)]))
 
+    def capability(self, minor: int) -> DeviceNode | None:
+        path = f"{CAPS_DIR}/nvidia-cap{minor}"
+        return self._ensure(path, "nvidia-caps", minor, needed=True, mode=CAPABILITY_MODE)
+
+    @functools.cached_property
+    def capabilities_revision(self) -> object:
+        """Changes whenever `capability` could answer differently."""
+        return self._majors, {root: file_revision(root.seen(CAPS_DIR)) for root in self.roots}
+
+    def matching(self, folder: str, pattern: re.Pattern[str]) -> tuple[DeviceNode, ...]:
+        """Nodes that others create."""
+        names = sorted({name for root in self.roots for name in root.names_in(folder)})
+        paths = [f"{folder}/{name}" for name in names if pattern.fullmatch(name)]
+        for path in paths if self._repair else ():
+            with contextlib.suppress(OSError):
+                status = os.stat(self._root.seen(path))
+                if stat.S_ISCHR(status.st_mode):
+                    self._link_by_number(path, status.st_rdev)
+        return tuple(filter(None, map(self._existing, paths)))
+
     def _read_majors(self) -> dict[str, int]:
         majors = kernel.character_majors(self._machine)
         return {name.removesuffix("-frontend"): major for name, major in majors.items()}
 
     def _existing(self, path: str) -> DeviceNode | None:
-        for root in (self._root, self._machine.host):
+        for root in self.roots:
             if resolved := root.resolve(path):
                 return DeviceNode(path, root.host_path(resolved))
         return None
 
-    def _ensure(self, path: str, module: str, minor: int, *, needed: bool) -> DeviceNode | None:
-        cause = f"the {module} module is not loaded; run `modprobe {module}` on the host"
+    def _ensure(
+        self, path: str, module: str, minor: int, *, needed: bool, mode: int = 0o666
+    ) -> DeviceNode | None:
+        owner = module.removesuffix("-caps")
+        cause = f"the {owner} module is not loaded; run `modprobe {owner}` on the host"
         if self._repair and module in self._majors:
             try:
-                self._make(path, os.makedev(self._majors[module], minor))
+                self._make(path, os.makedev(self._majors[module], minor), mode)
             except OSError as error:
                 cause = f"{error.strerror}; run the agent as root, with the host's /dev writable"
         node = self._existing(path)
@@ -92,7 +123,7 @@ class DeviceNodes:
             raise NodeUnavailable(f"cannot create {self._root.host_path(path)}: {cause}")
         return node
 
-    def _make(self, path: str, number: int) -> None:
+    def _make(self, path: str, number: int, mode: int) -> None:
         seen = self._root.seen(self._root.resolve(path) or path)
         status = os.stat(seen) if os.path.exists(seen) else None
         if status and not stat.S_ISCHR(status.st_mode):
@@ -101,9 +132,12 @@ class DeviceNodes:
         if not status or status.st_rdev != number:
             with replacing(Path(seen)) as temporary:
                 os.mknod(temporary, stat.S_IFCHR, number)
-                temporary.chmod(0o666)
+                temporary.chmod(mode)
             log.info("created %s", self._root.host_path(path))
-        # systemd drops a container's access on reload to any node that it cannot find by number.
+        self._link_by_number(path, number)
+
+    def _link_by_number(self, path: str, number: int) -> None:
+        """systemd drops a container's access on reload to any node that it cannot find so."""
         host = self._machine.host
         link = host.seen(f"dev/char/{os.major(number)}:{os.minor(number)}")
         if not os.path.islink(link):

@@ -5,9 +5,6 @@ import re
 from gpulet.hardware.machine import Machine
 from gpulet.system.files import list_if_present, read_if_present
 
-NVIDIA_VENDOR = "0x10de"
-DISPLAY_CLASS = "0x03"
-
 
 def module_version(machine: Machine) -> str | None:
     """The version of the loaded kernel module."""
@@ -23,16 +20,6 @@ def bound_addresses(machine: Machine) -> list[str]:
 def character_majors(machine: Machine) -> dict[str, int]:
     text = (read_if_present(machine.proc / "devices") or "").partition("Block devices:")[0]
     return {name: int(major) for major, name in re.findall(r"^ *(\d+) (\S+)$", text, re.MULTILINE)}
-
-
-def pci_gpus(machine: Machine) -> list[str]:
-    devices = machine.sys / "bus/pci/devices"
-    return [
-        address
-        for address in list_if_present(devices)
-        if (read_if_present(devices / address / "vendor") or "").strip() == NVIDIA_VENDOR
-        and (read_if_present(devices / address / "class") or "").startswith(DISPLAY_CLASS)
-    ]
 
 
 def numa_node(machine: Machine, address: str) -> int | None:

@@ -69,6 +69,10 @@ class Machine:
     architecture: str = field(default_factory=platform.machine)
     nvml_loader: str = "ctypes:CDLL"
     """What the NVML worker calls with a library's path to load it."""
+    dev_root: Root | None = None
+    """The root whose `dev/` has the device nodes, if it is not to be searched for."""
+    discovery: str = "auto"
+    """The kind of driver to look for: auto, nvml, tegra or vfio."""
 
     def exists_on_host(self, path: str) -> bool:
         return any(
@@ -80,12 +84,24 @@ class Machine:
 
 def real_machine(settings: Settings) -> Machine:
     host = Root("/", os.path.abspath(settings.host_root))
+    driver_root = _driver_root(settings, host)
+    if driver_root and driver_root.on_host == "/" and host.seen_at == "/":
+        host = driver_root
+    dev_root = None
+    if settings.nvidia_dev_root:
+        on_host = os.path.abspath(settings.nvidia_dev_root)
+        inside = driver_root and Path(on_host).is_relative_to(driver_root.on_host)
+        outer = driver_root if driver_root and inside else host
+        dev_root = Root(on_host, outer.seen(os.path.relpath(on_host, outer.on_host)))
+    discovery = settings.device_discovery_strategy
+    return Machine(host, driver_root, dev_root=dev_root, discovery=discovery)
+
+
+def _driver_root(settings: Settings, host: Root) -> Root | None:
     if not (settings.nvidia_driver_root or settings.container_driver_root):
-        return Machine(host)
+        return None
     on_host = os.path.abspath(settings.nvidia_driver_root or "/")
     seen_at = settings.container_driver_root or (
         NVIDIA_CHART_MOUNT if os.path.isdir(NVIDIA_CHART_MOUNT) else host.seen(on_host)
     )
-    driver_root = Root(on_host, os.path.abspath(seen_at))
-    shows_whole_host = on_host == "/" and host.seen_at == "/"
-    return Machine(driver_root if shows_whole_host else host, driver_root)
+    return Root(on_host, os.path.abspath(seen_at))

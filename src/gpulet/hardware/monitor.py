@@ -9,14 +9,17 @@ from msgspec.structs import replace
 from gpulet.hardware import kernel
 from gpulet.hardware.device_nodes import DeviceNodes, NodeUnavailable
 from gpulet.hardware.driver.installation import Installation
-from gpulet.hardware.driver.search import DriverSearch, file_revision
+from gpulet.hardware.driver.search import DriverSearch
 from gpulet.hardware.driver.tegra import integrated_gpu
+from gpulet.hardware.extras import ExtrasSearch
 from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.hardware.mig_nodes import MigNodes
 from gpulet.hardware.nvml.client import WorkerLost, Workers
 from gpulet.hardware.nvml.messages import Open, Opened
+from gpulet.hardware.pci import Bus, BusScan
+from gpulet.hardware.revisions import file_revision
 from gpulet.hardware.survey import Findings, Survey, Timing
 from gpulet.model.hardware import Driver, Gpu, Inventory, XidEvent
-from gpulet.system.files import list_if_present
 from gpulet.system.logs import Notice
 from gpulet.system.tasks import Alarm, off_loop
 
@@ -45,8 +48,10 @@ class Monitor:
         self._search = DriverSearch(machine)
         self._survey = Survey(Workers(on_xid, on_exit=self._alarm.ring), timing)
         self._nvml_revision: object = None
-        self._pci_devices: list[str] | None = None
-        self._has_pci_gpu = False
+        self._bus_scan = BusScan(machine)
+        self._bus = Bus({}, None)
+        self._extras = ExtrasSearch()
+        self._mig_nodes = MigNodes(machine)
         self._inventory = Inventory()
         self._blindness = Notice(log)
 
@@ -100,6 +105,7 @@ class Monitor:
 
     def _find_driver(self) -> tuple[Installation, object]:
         """Also a value that changes whenever NVML must be loaded afresh."""
+        self._bus = self._bus_scan.current()
         installation = self._search.current()
         revision = (
             [(path, file_revision(path)) for path in installation.nvml],
@@ -118,6 +124,7 @@ class Monitor:
             cuda_version=findings.system.cuda_version,
             files=installation.files,
             nodes=nodes.shared(),
+            extras=self._extras.current(nodes, (installation.root, self._machine.host)),
         )
         known = {gpu.uuid: gpu for gpu in self._inventory.gpus}
         answering, silent = {}, dict(findings.silent)
@@ -133,19 +140,26 @@ class Monitor:
             if uuid not in answering
         }
         gpus = tuple(sorted((known | answering).values(), key=lambda gpu: gpu.index))
-        return Inventory(driver, gpus, unreachable, unidentified=silent)
+        return Inventory(driver, gpus, unreachable, unidentified=silent, vgpu=self._bus.vgpu)
 
     def _complete(self, gpu: Gpu, nodes: DeviceNodes, earlier: Gpu | None) -> Gpu:
         return replace(
             gpu,
             nodes=nodes.of_gpu(gpu),
             numa_node=kernel.numa_node(self._machine, gpu.pci_address) if gpu.pci_address else None,
+            pci_class=self._bus.classes.get(gpu.pci_address or ""),
+            mig=self._mig_nodes.complete(gpu, nodes),
             # The wires to a lost peer are still there.
             links=(earlier.links if earlier else {}) | gpu.links,
         )
 
     def _without_driver(self, problem: str) -> Inventory:
-        return replace(self._inventory, driver_problem=problem, has_hardware=self._expects_driver())
+        return replace(
+            self._inventory,
+            driver_problem=problem,
+            has_hardware=self._expects_driver(),
+            vgpu=self._bus.vgpu,
+        )
 
     def _without_nvml(self, loss: WorkerLost) -> Inventory:
         """GPUs that worked are not blamed for the monitor's trouble, save those that caused it."""
@@ -160,13 +174,10 @@ class Monitor:
     def _expects_driver(self) -> bool:
         """Whether there is any sign of a GPU on this node, or an operator's word for one."""
         machine = self._machine
-        devices = list_if_present(machine.sys / "bus/pci/devices")
-        if devices != self._pci_devices:
-            self._pci_devices, self._has_pci_gpu = devices, bool(kernel.pci_gpus(machine))
         signs = ("dev/dxg", "dev/nvidiactl", "etc/nv_tegra_release")
         return bool(
             self._inventory.gpus
-            or self._has_pci_gpu
+            or self._bus.has_gpu
             or (machine.driver_root and machine.driver_root.on_host != "/")
             or any(map(machine.host.resolve, signs))
         )

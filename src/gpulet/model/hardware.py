@@ -60,7 +60,7 @@ class Mig(Value, frozen=True):
     enabled: bool
     devices: tuple[MigDevice, ...] = ()
     problem: str | None = None
-    """Why the devices could not be read or given their nodes."""
+    """Why the devices could not be read or given their nodes. There are none meanwhile."""
 
 
 class Gpu(Value, frozen=True):
@@ -143,4 +143,7 @@ class Inventory(Value, frozen=True):
 
 class XidEvent(Value, frozen=True, tag=True):
     uuid: str
+    """The whole GPU's, in MIG mode too."""
     code: int
+    gpu_instance_id: int | None = None
+    compute_instance_id: int | None = None

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from gpulet.errors import GpuletError, InputError, suggest
 from gpulet.hardware.machine import Machine, Root
+from gpulet.sim.mig_layout import arrange, initial_states
 from gpulet.sim.profile import DriverProfile, Profile
 from gpulet.sim.state import EVENTS_FILE, STATE_FILE, Fault, NodeState, SimulatedEvent, read_state
 from gpulet.sim.tree import Node, Symlink, Tree, node_tree
@@ -27,15 +28,16 @@ class SimulatedNode:
             proc=self.root / "proc",
             sys=self.root / "sys",
             architecture=architecture,
-            nvml_loader="gpulet.sim.nvml:SimulatedNvml",
+            nvml_loader="gpulet.sim.nvml.library:SimulatedNvml",
         )
 
     def boot(self, profile: Profile) -> None:
-        """A node of the same profile keeps its faults and driver, as hardware outlives an agent."""
+        """A node of the same profile keeps its faults, driver and MIG: hardware outlives agents."""
         make_folder((self.root / STATE_FILE).parent)
         with self._lock():
             earlier = self.state() if (self.root / STATE_FILE).exists() else None
-            fresh = NodeState(1, profile, profile.driver, profile.driver.version)
+            mig = initial_states(profile)
+            fresh = NodeState(1, profile, profile.driver, profile.driver.version, mig=mig)
             (self.root / EVENTS_FILE).touch()
             self._save(earlier, earlier if earlier and earlier.profile == profile else fresh)
 
@@ -60,8 +62,29 @@ class SimulatedNode:
             return uuid
         raise InputError(f"there is no GPU {name!r}; {suggest(name, [*indexes, *uuids])}")
 
-    def raise_xid(self, gpu: str, code: int) -> None:
-        event = SimulatedEvent(self.find_gpu(gpu), code)
+    def set_mig(self, gpu: str, profiles: list[str] | None) -> None:
+        """One MIG device for each profile name. `None` turns MIG mode off."""
+        uuid = self.find_gpu(gpu)
+
+        def change(state: NodeState) -> NodeState:
+            if (mig := state.mig.get(uuid)) is None:
+                raise InputError("it cannot do MIG; simulate a node that can, such as a100-mig")
+            mig = replace(mig, instances=None) if profiles is None else arrange(uuid, mig, profiles)
+            return replace(state, mig=state.mig | {uuid: mig})
+
+        try:
+            self._change(change)
+        except InputError as error:
+            raise InputError(f"GPU {gpu}: {error}") from error
+
+    def raise_xid(
+        self,
+        gpu: str,
+        code: int,
+        gpu_instance_id: int | None = None,
+        compute_instance_id: int | None = None,
+    ) -> None:
+        event = SimulatedEvent(self.find_gpu(gpu), code, gpu_instance_id, compute_instance_id)
         with (self.root / EVENTS_FILE).open("ab") as events:
             events.write(msgspec.json.encode(event) + b"\n")
 
@@ -112,9 +135,9 @@ def write_tree(root: Path, tree: Tree) -> None:
         match entry:
             case Symlink(target):
                 write_link(path, target)
-            case Node(major, minor):
+            case Node(major, minor, mode):
                 if not path.exists():
-                    _make_node(path, os.makedev(major, minor))
+                    _make_node(path, os.makedev(major, minor), mode)
             case str():
                 mode = 0o755 if entry.startswith("#!") else 0o644
                 write_file(path, entry.encode(), mode=mode, durable=False)
@@ -122,10 +145,10 @@ def write_tree(root: Path, tree: Tree) -> None:
                 write_file(path, entry, durable=False)
 
 
-def _make_node(path: Path, number: int) -> None:
+def _make_node(path: Path, number: int, mode: int) -> None:
     with replacing(path) as temporary:
         try:
             os.mknod(temporary, stat.S_IFCHR, number)
         except PermissionError:
             temporary.touch()  # Enough for anything but a real container, which needs root anyway.
-        temporary.chmod(0o666)
+        temporary.chmod(mode)

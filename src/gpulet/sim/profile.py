@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from gpulet.hardware.mig_names import PROFILE_KINDS
 from gpulet.model.base import Value
 from gpulet.model.hardware import MAX_GPUS, PcieLevel, Platform
 
@@ -24,6 +25,19 @@ Soname = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+-]{0,99}\Z")]
 PciAddress = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.0\Z")]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,63}\Z")]
 Small = Annotated[int, msgspec.Meta(ge=0, le=253)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
+Slices = Annotated[int, msgspec.Meta(ge=1, le=8)]
+Position = Annotated[int, msgspec.Meta(ge=0, le=7)]
+Clique = Annotated[
+    str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.[0-9]{1,10}\Z")
+]
+ExtraName = Annotated[
+    str, msgspec.Meta(pattern=r"^((gds|mofed|gdrcopy)=all|imex-channel=[0-9]{1,4})\Z")
+]
+HostText = Annotated[str, msgspec.Meta(pattern=r"^[ -~]{0,10}\Z")]
+
+COMPUTE_CLASS = 0x030200
+INSTANCES_PER_GPU = 15
 
 
 class Data(Value, frozen=True, omit_defaults=True):
@@ -42,6 +56,47 @@ class DriverProfile(Data, frozen=True):
         return int(major) * 1000 + int(minor) * 10
 
 
+class Engines(Data, frozen=True):
+    copy: Small = 0
+    decoder: Small = 0
+    encoder: Small = 0
+    jpeg: Small = 0
+    ofa: Small = 0
+
+
+class InstanceProfile(Data, frozen=True):
+    """A kind of GPU instance, as `nvidia-smi mig -lgip` and `-lgipp` list it."""
+
+    name: Name
+    id: Small
+    kind: Annotated[int, msgspec.Meta(ge=0, le=max(PROFILE_KINDS))]
+    """Its NVML_GPU_INSTANCE_PROFILE constant."""
+    memory_mib: Count
+    multiprocessors: Count
+    engines: Engines = Engines()
+    count: Slices = 8
+    size: Slices = 1
+    """In memory slices."""
+    starts: Annotated[tuple[Position, ...], msgspec.Meta(max_length=8)] = ()
+    """Where one can be made."""
+
+    @property
+    def slices(self) -> int:
+        return PROFILE_KINDS[self.kind][0]
+
+
+class ComputeInstance(Data, frozen=True):
+    uuid: Name
+    slices: Slices
+    id: Position = 0
+
+
+class GpuInstance(Data, frozen=True):
+    profile: Name
+    id: Annotated[int, msgspec.Meta(ge=0, lt=INSTANCES_PER_GPU)]
+    devices: tuple[ComputeInstance, ...] = ()
+
+
 class GpuProfile(Data, frozen=True):
     """NVML answers Not Supported for whatever is left out."""
 
@@ -57,6 +112,17 @@ class GpuProfile(Data, frozen=True):
     """To each GPU in turn."""
     nvlinks: tuple[Small, ...] = ()
     """To each GPU in turn."""
+    pci_class: Count = COMPUTE_CLASS
+    clique: Clique | None = None
+    mig: tuple[Name | GpuInstance, ...] | None = None
+    """The layout at boot: devices by profile name, or instances as recorded. `None` is MIG off."""
+    mig_profiles: tuple[InstanceProfile, ...] | None = None
+    """In place of those that the simulator knows for the model."""
+
+
+class VgpuHost(Data, frozen=True):
+    version: HostText = ""
+    branch: HostText = ""
 
 
 class Profile(Data, frozen=True, kw_only=True):
@@ -64,6 +130,9 @@ class Profile(Data, frozen=True, kw_only=True):
     description: str = ""
     platform: Platform = Platform.LINUX
     driver: DriverProfile
+    extras: tuple[ExtraName, ...] = ()
+    vgpu_host: VgpuHost | None = None
+    """The hypervisor's driver, if the GPUs are virtual."""
     gpus: Annotated[tuple[GpuProfile, ...], msgspec.Meta(min_length=1, max_length=MAX_GPUS)]
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from gpulet.model.base import Value
-from gpulet.sim.profile import DriverProfile, Profile
+from gpulet.sim.profile import ComputeInstance, DriverProfile, GpuInstance, InstanceProfile, Profile
 
 STATE_FILE = "state/node.json"
 EVENTS_FILE = "state/events.jsonl"
@@ -19,6 +19,24 @@ class Fault(enum.StrEnum):
     CRASH = "crash"
 
 
+class MigState(Value, frozen=True):
+    profiles: tuple[InstanceProfile, ...]
+    instances: tuple[GpuInstance, ...] | None = None
+    """`None` while MIG mode is off."""
+
+    def profile(self, name: str) -> InstanceProfile:
+        return next(profile for profile in self.profiles if profile.name == name)
+
+    def devices(self) -> list[tuple[GpuInstance, ComputeInstance]]:
+        """In NVML's order."""
+        return [(each, device) for each in self.instances or () for device in each.devices]
+
+    def instance_id(self, profile: InstanceProfile, start: int) -> int:
+        """The driver numbers places as a binary tree: the whole GPU, its halves, and so on."""
+        whole = max(each.size + max(each.starts, default=0) for each in self.profiles)
+        return (min(whole, 8) + start) // profile.size - 1
+
+
 class NodeState(Value, frozen=True):
     format_version: Literal[1]
     profile: Profile
@@ -28,11 +46,15 @@ class NodeState(Value, frozen=True):
     """What the kernel has loaded."""
     faults: dict[str, Fault] = {}
     """By UUID."""
+    mig: dict[str, MigState] = {}
+    """By UUID, for the GPUs that can do MIG."""
 
 
 class SimulatedEvent(Value, frozen=True):
     uuid: str
     code: int
+    gpu_instance_id: int | None = None
+    compute_instance_id: int | None = None
 
 
 def read_state(root: Path) -> NodeState:

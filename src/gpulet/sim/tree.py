@@ -1,18 +1,31 @@
 """The files of a simulated node: its driver, procfs and sysfs."""
 
 import json
-import shlex
 from dataclasses import dataclass
 
+from gpulet.hardware import pci
+from gpulet.hardware.device_nodes import CAPABILITY_MODE, CAPS_DIR
 from gpulet.hardware.driver import tegra, wsl
-from gpulet.hardware.kernel import NVIDIA_VENDOR
+from gpulet.hardware.extras import IMEX_DIR
+from gpulet.hardware.mig_nodes import MINORS_FILE
 from gpulet.model.hardware import Platform
+from gpulet.sim.capabilities import capability_minors, mig_minors
 from gpulet.sim.elf import Function, shared_library
-from gpulet.sim.profile import DriverProfile, Profile
+from gpulet.sim.mps import mps_programs
+from gpulet.sim.nvidia_smi import nvidia_smi
+from gpulet.sim.profile import DriverProfile, Profile, VgpuHost
 from gpulet.sim.state import NodeState
 
 # Linux reserves these for local use, so a simulated node never opens a real GPU.
-MAJORS = {"nvidia": 120, "nvidia-uvm": 121}
+MAJORS = {
+    "nvidia": 120,
+    "nvidia-uvm": 121,
+    "nvidia-caps": 122,
+    "nvidia-caps-imex-channels": 123,
+    "nvidia-fs": 124,
+    "infiniband_verbs": 125,
+    "gdrdrv": 126,
+}
 CUDA_ERROR_NO_DEVICE = 100
 TEGRA_LIBRARY_DIR = "/usr/lib/aarch64-linux-gnu/nvidia"
 TEGRA_DEVICES = ("/dev/nvmap", "/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-gpu", "/dev/nvhost-ctrl-gpu")
@@ -27,25 +40,46 @@ class Symlink:
 class Node:
     major: int
     minor: int
+    mode: int = 0o666
 
 
 Tree = dict[str, str | bytes | Symlink | Node]
+
+EXTRAS: dict[str, Tree] = {
+    "gds=all": {
+        "/etc/cufile.json": "{}\n",
+        "/run/udev/data/.keep": "",
+        **{f"/dev/nvidia-fs{n}": Node(MAJORS["nvidia-fs"], n) for n in range(2)},
+    },
+    "mofed=all": {
+        f"/dev/infiniband/{name}": Node(MAJORS["infiniband_verbs"], minor)
+        for minor, name in enumerate(("uverbs0", "uverbs1", "rdma_cm"))
+    },
+    "gdrcopy=all": {"/dev/gdrdrv": Node(MAJORS["gdrdrv"], 0)},
+}
 
 
 def node_tree(state: NodeState, architecture: str) -> Tree:
     """By absolute path, in an order that is safe to write while an agent watches."""
     tree = _hardware(state.profile)
     if state.driver:
-        tree |= DRIVER_LAYOUTS[state.profile.platform](state.profile, state.driver, architecture)
+        tree |= DRIVER_LAYOUTS[state.profile.platform](state, state.driver, architecture)
     if state.module_version:
-        tree |= _kernel_module(state.profile, state.module_version)
+        tree |= (
+            _extras(state.profile)
+            | _mig(state)
+            | _kernel_module(state.profile, state.module_version)
+        )
     return tree
 
 
 def _hardware(profile: Profile) -> Tree:
     if profile.platform is Platform.TEGRA:
+        capability = profile.gpus[0].compute_capability
+        chips = [chip for chip, each in tegra.COMPUTE_CAPABILITIES.items() if each == capability]
         return {
             "/sys/devices/soc0/family": "Tegra\n",
+            "/sys/firmware/devicetree/base/compatible": "".join(f"{chip}\0" for chip in chips),
             "/sys/firmware/devicetree/base/model": f"{profile.gpus[0].model or ''}\0",
             "/etc/nv_tegra_release": "# simulated\n",
         }
@@ -53,10 +87,48 @@ def _hardware(profile: Profile) -> Tree:
     for gpu in profile.gpus:
         if gpu.pci_address and profile.platform is Platform.LINUX:
             folder = f"/sys/bus/pci/devices/{gpu.pci_address}"
-            tree[f"{folder}/vendor"] = f"{NVIDIA_VENDOR}\n"
-            tree[f"{folder}/class"] = "0x030200\n"
+            tree[f"{folder}/vendor"] = f"{pci.NVIDIA_VENDOR:#06x}\n"
+            tree[f"{folder}/class"] = f"{gpu.pci_class:#08x}\n"
+            tree[f"{folder}/config"] = _config_space(profile.vgpu_host)
             tree[f"{folder}/numa_node"] = f"{-1 if gpu.numa_node is None else gpu.numa_node}\n"
     return tree
+
+
+def _config_space(host: VgpuHost | None) -> bytes:
+    config = bytearray(pci.CONFIG_BYTES)
+    if host:
+        size = pci.HOST_DRIVER_TEXT_BYTES
+        texts = b"".join(text.encode().ljust(size, b"\0") for text in (host.version, host.branch))
+        body = pci.VGPU_SIGNATURE + bytes([pci.HOST_DRIVER_RECORD, 2 + len(texts)]) + texts
+        capability = bytes([pci.VENDOR_CAPABILITY, 0, 3 + len(body)]) + body
+        config[pci.STATUS] = pci.HAS_CAPABILITIES
+        config[pci.FIRST_CAPABILITY] = offset = 0x68
+        config[offset : offset + len(capability)] = capability
+    return bytes(config)
+
+
+def _extras(profile: Profile) -> Tree:
+    tree: Tree = {}
+    for name in profile.extras:
+        if name in EXTRAS:
+            tree |= EXTRAS[name]
+        else:
+            channel = int(name.partition("=")[2])
+            tree[f"{IMEX_DIR}/channel{channel}"] = Node(
+                MAJORS["nvidia-caps-imex-channels"], channel
+            )
+    return tree
+
+
+def _mig(state: NodeState) -> Tree:
+    minors = {g.uuid: g.minor for g in state.profile.gpus if g.minor is not None}
+    tree: Tree = {f"/proc/{MINORS_FILE}": mig_minors(minors[u] for u in minors if u in state.mig)}
+    for uuid in minors.keys() & state.mig.keys():
+        for instance, device in state.mig[uuid].devices():
+            for minor in capability_minors(minors[uuid], instance.id, device.id):
+                node = Node(MAJORS["nvidia-caps"], minor, CAPABILITY_MODE)
+                tree[f"{CAPS_DIR}/nvidia-cap{minor}"] = node
+    return tree if state.mig else {}
 
 
 def _kernel_module(profile: Profile, version: str) -> Tree:
@@ -92,24 +164,9 @@ def _sonames(driver: DriverProfile) -> list[str]:
     return [name.replace(".so.V", f".so.{driver.version}") for name in driver.libraries]
 
 
-def _nvidia_smi(profile: Profile, driver: DriverProfile) -> str:
-    """Lists the GPUs whose nodes the caller can see."""
-    lines = [
-        "#!/bin/sh",
-        f"echo 'NVIDIA-SMI {driver.version} (simulated)  Driver Version: {driver.version}  "
-        f"CUDA Version: {driver.cuda}'",
-        "n=0",
-        'show() { if [ -e "$1" ]; then printf "GPU %s: %s\\n" $n "$2"; n=$((n + 1)); fi; }',
-    ]
-    for gpu in profile.gpus:
-        node = wsl.DEVICE if gpu.minor is None else f"/dev/nvidia{gpu.minor}"
-        lines.append(f"show {node} {shlex.quote(f'{gpu.model} (UUID: {gpu.uuid})')}")
-    return "\n".join(lines) + "\n"
-
-
-def _linux_driver(profile: Profile, driver: DriverProfile, architecture: str) -> Tree:
+def _linux_driver(state: NodeState, driver: DriverProfile, architecture: str) -> Tree:
     folder = f"/usr/lib/{architecture}-linux-gnu"
-    tree: Tree = {"/usr/bin/nvidia-smi": _nvidia_smi(profile, driver)}
+    tree: Tree = {"/usr/bin/nvidia-smi": nvidia_smi(state, driver, "/usr/bin"), **mps_programs()}
     # NVML is how a driver is found, so it comes last.
     for soname in sorted(_sonames(driver), key=lambda name: name.startswith("libnvidia-ml.")):
         name = f"{soname.partition('.so')[0]}.so.{driver.version}"
@@ -122,16 +179,16 @@ def _linux_driver(profile: Profile, driver: DriverProfile, architecture: str) ->
     return tree
 
 
-def _wsl_driver(profile: Profile, driver: DriverProfile, architecture: str) -> Tree:
+def _wsl_driver(state: NodeState, driver: DriverProfile, architecture: str) -> Tree:
     store = f"{wsl.DRIVER_STORE}/nv_dispi.inf_amd64_{driver.version.replace('.', '')}"
     return {
         f"{store}/libcuda.so.1.1": _library("libcuda.so.1", driver, architecture),
-        f"{wsl.LIBRARY_DIR}/nvidia-smi": _nvidia_smi(profile, driver),
+        f"{wsl.LIBRARY_DIR}/nvidia-smi": nvidia_smi(state, driver, wsl.LIBRARY_DIR),
         **{f"{wsl.LIBRARY_DIR}/{n}": _library(n, driver, architecture) for n in _sonames(driver)},
     }
 
 
-def _tegra_driver(_: Profile, driver: DriverProfile, architecture: str) -> Tree:
+def _tegra_driver(_: NodeState, driver: DriverProfile, architecture: str) -> Tree:
     libraries = {
         f"{TEGRA_LIBRARY_DIR}/{n}": _library(n, driver, architecture) for n in _sonames(driver)
     }

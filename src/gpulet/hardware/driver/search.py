@@ -6,35 +6,48 @@ import time
 from gpulet.hardware import kernel
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.driver.linux import find_linux_driver
-from gpulet.hardware.driver.tegra import find_tegra_driver
+from gpulet.hardware.driver.tegra import CSV_DIR, find_tegra_driver
 from gpulet.hardware.driver.wsl import find_wsl_driver
-from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.hardware.machine import DriverUnavailable, Machine, Root
+from gpulet.hardware.revisions import file_revision
 
 DRIVER_CONTAINER_ROOT = "run/nvidia/driver"
 SETTLE_SECONDS = 10
 
 
 def find_driver(machine: Machine) -> Installation:
+    if machine.discovery == "vfio":
+        raise DriverUnavailable(
+            "deviceDiscoveryStrategy is vfio: GPUs bound to vfio-pci are for virtual machines, "
+            "and none is served to containers; use auto on a node with NVIDIA's driver"
+        )
     top = machine.driver_root or machine.host
-    loaded = kernel.module_version(machine)
     problems = []
     for root in filter(None, (top.inner(DRIVER_CONTAINER_ROOT), top)):
         try:
-            found = (
-                find_wsl_driver(root, machine.architecture)
-                or find_linux_driver(root, machine.architecture, loaded)
-                or find_tegra_driver(root, machine)
-            )
+            found = _find_under(root, machine)
         except DriverUnavailable as problem:
             problems.append(problem)
         else:
             if found:
                 return found
     seen_as = f" (seen at {top.seen_at})" if top.seen_at != top.on_host else ""
+    sign = f"Jetson's CSV files in {CSV_DIR}" if machine.discovery == "tegra" else "libnvidia-ml.so"
     raise next(iter(problems), None) or DriverUnavailable(
-        f"no NVIDIA driver (libnvidia-ml.so) under {top.on_host}{seen_as}; "
+        f"no NVIDIA driver ({sign}) under {top.on_host}{seen_as}; "
         "install one, or point --nvidia-driver-root at it"
     )
+
+
+def _find_under(root: Root, machine: Machine) -> Installation | None:
+    found = None
+    if machine.discovery != "tegra":
+        found = find_wsl_driver(root, machine.architecture) or find_linux_driver(
+            root, machine.architecture, kernel.module_version(machine)
+        )
+    if machine.discovery != "nvml":
+        found = found or find_tegra_driver(root, machine)
+    return found
 
 
 class DriverSearch:
@@ -63,11 +76,3 @@ class DriverSearch:
 
     def _read_revision(self) -> object:
         return kernel.module_version(self._machine), [file_revision(p) for p in self._watched]
-
-
-def file_revision(path: str) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns

@@ -15,6 +15,14 @@ CSV_FILES = ("devices.csv", "drivers.csv", "l4t.csv")
 KINDS = ("dev", "lib", "dir", "sym")
 # The host's loader cache covers these folders; an image's does not.
 LIBRARY_DIR_NAMES = ("nvidia", "tegra", "tegra-egl")
+# By the chip's name in the device tree.
+COMPUTE_CAPABILITIES = {
+    "nvidia,tegra210": (5, 3),  # Nano, TX1
+    "nvidia,tegra186": (6, 2),  # TX2
+    "nvidia,tegra194": (7, 2),  # Xavier
+    "nvidia,tegra234": (8, 7),  # Orin
+    "nvidia,tegra264": (11, 0),  # Thor
+}
 
 
 def find_tegra_driver(root: Root, machine: Machine) -> Installation | None:
@@ -47,8 +55,15 @@ def find_tegra_driver(root: Root, machine: Machine) -> Installation | None:
 
 
 def integrated_gpu(machine: Machine) -> Gpu:
-    model = read_if_present(machine.sys / "firmware/devicetree/base/model")
-    return Gpu(index=0, uuid="tegra", model=model and model.strip("\0\n"))
+    board = machine.sys / "firmware/devicetree/base"
+    model = read_if_present(board / "model")
+    chips = (read_if_present(board / "compatible") or "").split("\0")
+    return Gpu(
+        index=0,
+        uuid="tegra",
+        model=model and model.strip("\0\n"),
+        compute_capability=next(filter(None, map(COMPUTE_CAPABILITIES.get, chips)), None),
+    )
 
 
 def _entries(root: Root) -> Iterator[tuple[str, str]]:

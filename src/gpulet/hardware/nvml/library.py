@@ -31,12 +31,12 @@ OUT_OF_REACH = {
 
 class _WithOlderSymbols:
     def __init__(self, library: object) -> None:
-        self._library = library
+        self.library = library
 
     def __getattr__(self, name: str) -> Any:
         for symbol in (name, *OLDER_SYMBOLS.get(name, ())):
-            if hasattr(self._library, symbol):
-                return getattr(self._library, symbol)
+            if hasattr(self.library, symbol):
+                return getattr(self.library, symbol)
         raise AttributeError(name)
 
 
@@ -46,6 +46,15 @@ def load(loader: str, paths: tuple[str, ...]) -> None:
         open_library = pkgutil.resolve_name(loader)
         libraries = [open_library(path) for path in paths]
         pynvml.nvmlLib = _WithOlderSymbols(libraries[-1])
+
+
+def has_symbol(name: str) -> bool:
+    """Under this very name."""
+    return hasattr(pynvml.nvmlLib.library, name)
+
+
+def error_text(error: Any) -> str:
+    return f"{error} (NVML error {error.value})"
 
 
 def optional(query: Callable[..., Any], *arguments: object) -> Any:

@@ -5,6 +5,8 @@ import enum
 from gpulet.model.base import Value
 from gpulet.model.hardware import Gpu, PcieLevel, XidEvent
 
+NO_INSTANCE = 0xFFFFFFFF
+
 
 class Return(enum.IntEnum):
     """The NVML return codes that gpulet tells apart."""

@@ -10,8 +10,9 @@ from typing import Any
 import pynvml
 
 from gpulet.hardware.nvml import library
-from gpulet.hardware.nvml.library import optional
+from gpulet.hardware.nvml.library import error_text, optional
 from gpulet.hardware.nvml.messages import (
+    NO_INSTANCE,
     Describe,
     Described,
     Failed,
@@ -22,6 +23,7 @@ from gpulet.hardware.nvml.messages import (
     Return,
     Wiring,
 )
+from gpulet.hardware.nvml.mig import MigReader
 from gpulet.model.hardware import Gpu, PcieLevel, XidEvent
 
 EVENT_WAIT_MILLISECONDS = 5000
@@ -34,6 +36,7 @@ class Session:
         self._event_set: Any = None
         self._handles: dict[str, Any] = {}
         self._wiring: dict[str, Wiring] = {}
+        self._mig: dict[str, MigReader] = {}
 
     def answer(self, request: Request) -> Reply:
         try:
@@ -43,7 +46,7 @@ class Session:
                 case Describe():
                     return self._describe(request.index)
         except pynvml.NVMLError as error:
-            return Failed(error.value, _error_text(error))
+            return Failed(error.value, error_text(error))
 
     def _open(self, request: Open) -> Opened | Failed:
         try:
@@ -69,10 +72,12 @@ class Session:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        memory_bytes = (memory.total or None) if memory else None
         pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
         if uuid not in self._wiring:
             self._wiring[uuid] = self._read_wiring(handle)
             self._handles[uuid] = handle
+            self._mig[uuid] = MigReader(handle)
             if self._event_set is not None:
                 xids = pynvml.nvmlEventTypeXidCriticalError
                 optional(pynvml.nvmlDeviceRegisterEvents, handle, xids, self._event_set)
@@ -81,10 +86,12 @@ class Session:
             uuid=uuid,
             model=optional(pynvml.nvmlDeviceGetName, handle),
             minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
-            memory_bytes=(memory.total or None) if memory else None,
+            memory_bytes=memory_bytes,
             compute_capability=optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
             pci_address=_pci_address(pci) if pci else None,
             nvswitch_links=self._wiring[uuid].nvswitch_links,
+            clique=_clique(handle),
+            mig=self._mig[uuid].read(memory_bytes),
         )
         return Described(gpu, self._wiring[uuid])
 
@@ -110,6 +117,8 @@ class Session:
         return Wiring(pcie, dict(nvlinks), nvswitch_links)
 
     def _forward_events(self) -> None:
+        # The older call leaves the instance IDs at 0, which is a real instance.
+        tells_instances = library.has_symbol("nvmlEventSetWait_v2")
         while True:
             try:
                 event = pynvml.nvmlEventSetWait(self._event_set, EVENT_WAIT_MILLISECONDS)
@@ -117,11 +126,15 @@ class Session:
                 # A lost GPU makes every wait fail at once. Polling finds out which it is.
                 time.sleep(0.001 if error.value == Return.TIMEOUT else 0.05)
                 continue
+            instances = [
+                id_ if tells_instances and id_ != NO_INSTANCE else None
+                for id_ in (event.gpuInstanceId, event.computeInstanceId)
+            ]
             # Asking NVML whose event it is could fail on the very GPU that raised it.
             for uuid, handle in list(self._handles.items()):
                 is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
                 if is_xid and _address(handle) == _address(event.device):
-                    self._on_xid(XidEvent(uuid, event.eventData))
+                    self._on_xid(XidEvent(uuid, event.eventData, *instances))
 
 
 def _address(handle: Any) -> int | None:
@@ -133,5 +146,15 @@ def _pci_address(pci: Any) -> str:
     return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
 
 
-def _error_text(error: Any) -> str:
-    return f"{error} (NVML error {error.value})"
+def _clique(handle: Any) -> str | None:
+    if library.has_symbol("nvmlDeviceGetGpuFabricInfoV"):
+        query, fabric = pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v2_t()
+    else:
+        query, fabric = pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()
+    optional(query, handle, ctypes.byref(fabric))
+    has_joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+    if not has_joined or fabric.status != Return.SUCCESS or not any(fabric.clusterUuid):
+        return None
+    digits = bytes(fabric.clusterUuid).hex()
+    cluster = "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+    return f"{cluster}.{fabric.cliqueId}"

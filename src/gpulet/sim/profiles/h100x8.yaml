@@ -3,6 +3,7 @@ description: Eight H100s on NVSwitch, across two CPUs
 driver:
   version: "580.178.04"
   cuda: "13.0"
+extras: [gds=all, mofed=all, gdrcopy=all, imex-channel=0]
 gpus:
   - uuid: GPU-6513270e-269e-0d37-f2a7-4de452e6b438
     model: NVIDIA H100 80GB HBM3

@@ -14,3 +14,4 @@ driver:
 gpus:
   - uuid: tegra
     model: NVIDIA Jetson AGX Orin Developer Kit
+    computeCapability: [8, 7]

@@ -1,0 +1,159 @@
+"""Cuts a simulated GPU into MIG instances, by the rules that the driver enforces."""
+
+import collections
+import itertools
+import uuid
+
+from msgspec.structs import replace
+
+from gpulet.errors import InputError, suggest
+from gpulet.hardware.mig_names import split_device_name
+from gpulet.sim.mig_models import known_profiles
+from gpulet.sim.profile import ComputeInstance, GpuInstance, GpuProfile, InstanceProfile, Profile
+from gpulet.sim.state import MigState
+
+PART_SLICES = (1, 2, 3, 4)
+
+Parts = list[int]
+"""The slices of each compute instance in one GPU instance."""
+
+
+def initial_states(profile: Profile) -> dict[str, MigState]:
+    states = {}
+    for position, gpu in enumerate(profile.gpus):
+        try:
+            if state := _initial_state(gpu):
+                states[gpu.uuid] = state
+        except InputError as error:
+            raise InputError(f"gpus[{position}].mig: {error}") from error
+    return states
+
+
+def _initial_state(gpu: GpuProfile) -> MigState | None:
+    """`None` if the GPU cannot do MIG."""
+    profiles = gpu.mig_profiles
+    if profiles is None:
+        profiles = known_profiles(gpu.model, gpu.memory_bytes)
+    if gpu.mig is None:
+        return None if profiles is None else MigState(profiles)
+    if profiles is None:
+        raise InputError("the simulator knows no MIG profiles of this model; give migProfiles")
+    names = [entry for entry in gpu.mig if isinstance(entry, str)]
+    instances = tuple(entry for entry in gpu.mig if isinstance(entry, GpuInstance))
+    if names and instances:
+        raise InputError("it mixes profile names and recorded instances; give one or the other")
+    state = MigState(profiles, instances)
+    for instance in instances:
+        _profile_named(state, instance.profile)
+    places = [(instance.id, device.id) for instance, device in state.devices()]
+    uuids = [device.uuid for _, device in state.devices()]
+    if any(len(set(ids)) < len(ids) for ids in ([i.id for i in instances], places, uuids)):
+        raise InputError("an id or a uuid is given twice; change one")
+    return arrange(gpu.uuid, state, names) if names else state
+
+
+def arrange(gpu_uuid: str, state: MigState, names: list[str]) -> MigState:
+    """MIG mode with exactly these devices, of which as many as can stay are the present ones."""
+    wanted = _group(state, names)
+    ofa = {profile.name: profile.engines.ofa for profile in state.profiles}
+    if sum(ofa[name] * len(groups) for name, groups in wanted.items()) > max(ofa.values() or [0]):
+        raise InputError(f"{_spell(names)} need the same media engines; keep one +me profile")
+    choices = [
+        [
+            (name, starts)
+            for starts in itertools.combinations(state.profile(name).starts, len(groups))
+        ]
+        for name, groups in wanted.items()
+    ]
+    layouts = [
+        [each for name, starts in choice for each in _build(gpu_uuid, state, name, starts, wanted)]
+        for choice in itertools.product(*choices)
+        if _is_disjoint(state, choice)
+    ]
+    if not layouts:
+        raise InputError(f"{_spell(names)} do not fit on the GPU together; leave some out")
+    present = {(instance.id, device) for instance, device in state.devices()}
+    best = max(
+        layouts, key=lambda layout: sum((i.id, d) in present for i in layout for d in i.devices)
+    )
+    return replace(state, instances=tuple(sorted(best, key=lambda instance: instance.id)))
+
+
+def _profile_named(state: MigState, name: str) -> InstanceProfile:
+    names = [profile.name for profile in state.profiles]
+    if name not in names:
+        remedy = suggest(name, names) if names else "give the GPU migProfiles"
+        raise InputError(f"there is no MIG profile {name!r}; {remedy}")
+    return state.profile(name)
+
+
+def _group(state: MigState, names: list[str]) -> dict[str, list[Parts]]:
+    """The GPU instances of each profile. Split devices share as few as will hold them."""
+    wanted: dict[str, list[Parts]] = {}
+    for name in sorted(names, reverse=True):
+        instance_name, part = split_device_name(name)
+        profile = _profile_named(state, instance_name)
+        slices = part or profile.slices
+        if slices != profile.slices and (slices > profile.slices or slices not in PART_SLICES):
+            raise InputError(f"{profile.name} has no part of {slices} slices; change {name}")
+        groups = wanted.setdefault(profile.name, [])
+        if roomy := [parts for parts in groups if sum(parts) + slices <= profile.slices]:
+            roomy[0].append(slices)
+        elif len(groups) < profile.count:
+            groups.append([slices])
+        else:
+            raise InputError(f"the GPU holds at most {profile.count} of {profile.name}")
+    return wanted
+
+
+def _is_disjoint(state: MigState, choice: tuple[tuple[str, tuple[int, ...]], ...]) -> bool:
+    taken = [
+        start + offset
+        for name, starts in choice
+        for start in starts
+        for offset in range(state.profile(name).size)
+    ]
+    return len(taken) == len(set(taken))
+
+
+def _build(
+    gpu_uuid: str,
+    state: MigState,
+    name: str,
+    starts: tuple[int, ...],
+    wanted: dict[str, list[Parts]],
+) -> list[GpuInstance]:
+    """The instances of one profile. One that is there already gets the parts that it has."""
+    present = {each.id: each.devices for each in state.instances or () if each.profile == name}
+    ids = [state.instance_id(state.profile(name), start) for start in starts]
+    left = list(wanted[name])
+    parts = {}
+    for id_ in ids:
+        if (same := sorted((d.slices for d in present.get(id_, ())), reverse=True)) in left:
+            parts[id_] = left.pop(left.index(same))
+    parts |= dict(zip([id_ for id_ in ids if id_ not in parts], left, strict=True))
+    return [
+        GpuInstance(
+            name, id_, _devices(f"{gpu_uuid}/{name}/{id_}", parts[id_], present.get(id_, ()))
+        )
+        for id_ in ids
+    ]
+
+
+def _devices(
+    place: str, parts: Parts, present: tuple[ComputeInstance, ...]
+) -> tuple[ComputeInstance, ...]:
+    missing, devices = list(parts), {}
+    for device in present:
+        if device.slices in missing:
+            missing.remove(device.slices)
+            devices[device.id] = device
+    for slices in missing:
+        id_ = next(number for number in itertools.count() if number not in devices)
+        made_up = uuid.uuid5(uuid.NAMESPACE_OID, f"{place}/{id_}/{slices}")
+        devices[id_] = ComputeInstance(f"MIG-{made_up}", slices, id_)
+    return tuple(devices[id_] for id_ in sorted(devices))
+
+
+def _spell(names: list[str]) -> str:
+    return " + ".join(f"{count} x {name}" for name, count in collections.Counter(names).items())

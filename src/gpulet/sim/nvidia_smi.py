@@ -1,0 +1,55 @@
+"""The simulated `nvidia-smi`: a shell script, so that it runs in nearly any image."""
+
+import os
+from shlex import quote
+
+from gpulet.hardware.device_nodes import CAPS_DIR
+from gpulet.hardware.driver import wsl
+from gpulet.hardware.mig_names import device_name
+from gpulet.sim.capabilities import capability_minors
+from gpulet.sim.profile import DriverProfile
+from gpulet.sim.state import STATE_FILE, MigState, NodeState
+
+SCRIPT = r"""#!/bin/sh
+if [ "$1" = -i ] && [ "$3" = -c ]; then
+  case $2 in {uuids}) ;; *) echo 'No devices were found'; exit 6 ;; esac
+  case $4 in
+    DEFAULT | EXCLUSIVE_PROCESS | PROHIBITED | 0 | 2 | 3) ;;
+    *) echo 'Invalid compute mode'; exit 2 ;;
+  esac
+  echo "$4" > "${{0%/*}}/{state_dir}/compute-mode-$2"
+  exit
+fi
+echo 'NVIDIA-SMI {version} (simulated)  Driver Version: {version}  CUDA Version: {cuda}'
+n=0
+gpu() {{ m=0; if [ -e "$1" ]; then printf 'GPU %s: %s\n' $n "$2"; n=$((n + 1)); fi; }}
+mig() {{
+  if [ -e "$1" ]; then printf '  MIG %-11s Device %2s: (UUID: %s)\n' "$2" $m "$3"; m=$((m + 1)); fi
+}}
+"""
+
+
+def nvidia_smi(state: NodeState, driver: DriverProfile, folder: str) -> str:
+    """Lists the devices whose nodes the caller can see. `-i UUID -c MODE` records a mode."""
+    lines = []
+    for gpu in state.profile.gpus:
+        node = wsl.DEVICE if gpu.minor is None else f"/dev/nvidia{gpu.minor}"
+        lines.append(f"gpu {node} {quote(f'{gpu.model} (UUID: {gpu.uuid})')}\n")
+        if gpu.minor is not None and gpu.uuid in state.mig:
+            lines += _mig_lines(gpu.minor, state.mig[gpu.uuid])
+    head = SCRIPT.format(
+        uuids=" | ".join(quote(gpu.uuid) for gpu in state.profile.gpus),
+        state_dir=os.path.relpath(f"/{os.path.dirname(STATE_FILE)}", folder),
+        version=driver.version,
+        cuda=driver.cuda,
+    )
+    return head + "".join(lines)
+
+
+def _mig_lines(gpu_minor: int, mig: MigState) -> list[str]:
+    lines = []
+    for instance, device in mig.devices():
+        _, minor = capability_minors(gpu_minor, instance.id, device.id)
+        name = device_name(instance.profile, mig.profile(instance.profile).slices, device.slices)
+        lines.append(f"mig {CAPS_DIR}/nvidia-cap{minor} {quote(name)} {quote(device.uuid)}\n")
+    return lines

@@ -1,0 +1,90 @@
+"""What every simulated call needs: the node's state, its faults, and C arguments.
+
+Each call takes what pynvml passes to the real one. Output arguments arrive as the value to fill.
+"""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from gpulet.hardware.nvml.messages import Return
+from gpulet.sim.profile import DriverProfile, GpuProfile
+from gpulet.sim.state import STATE_FILE, Fault, NodeState, read_state
+
+T = TypeVar("T")
+
+
+class Refusal(Exception):
+    def __init__(self, code: Return) -> None:
+        self.code = code
+
+
+def supported(value: T | None) -> T:
+    if value is None:
+        raise Refusal(Return.NOT_SUPPORTED)
+    return value
+
+
+def number(argument: Any) -> int:
+    return int(getattr(argument, "value", argument))
+
+
+class Handle(NamedTuple):
+    """Packed into a pointer as one byte for each number plus one, since null is no handle."""
+
+    gpu: int
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+
+    @staticmethod
+    def of(pointer: Any) -> "Handle":
+        gpu, instance, compute = bytes(pointer)[:3]
+        return Handle(gpu - 1, instance - 1 if instance else None, compute - 1 if compute else None)
+
+    def store(self, pointer: Any) -> None:
+        ctypes.memmove(ctypes.byref(pointer), bytes([0 if n is None else n + 1 for n in self]), 3)
+
+
+class Calls:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._state_path = str(root / STATE_FILE)
+        self._revision: object = None
+        state = self._current()
+        if state.driver is None:
+            raise OSError("the simulated driver has been removed")
+        self.driver: DriverProfile = state.driver
+
+    def _current(self) -> NodeState:
+        status = os.stat(self._state_path)
+        if (revision := (status.st_ino, status.st_mtime_ns)) != self._revision:
+            self._state, self._revision = read_state(self._root), revision
+        return self._state
+
+    def _check_module(self) -> NodeState:
+        state = self._current()
+        if state.module_version is None:
+            raise Refusal(Return.DRIVER_NOT_LOADED)
+        if state.module_version != self.driver.version:
+            raise Refusal(Return.VERSION_MISMATCH)
+        return state
+
+    def _gpu_at(self, index: int) -> GpuProfile:
+        state = self._check_module()
+        if not 0 <= index < len(state.profile.gpus):
+            raise Refusal(Return.INVALID_ARGUMENT)
+        gpu = state.profile.gpus[index]
+        while (fault := state.faults.get(gpu.uuid)) is Fault.HANG:
+            time.sleep(0.1)
+            state = self._current()
+        if fault is Fault.CRASH:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault is Fault.LOST:
+            raise Refusal(Return.GPU_IS_LOST)
+        return gpu
+
+    def _gpu(self, handle: Any) -> GpuProfile:
+        return self._gpu_at(bytes(handle)[0] - 1)

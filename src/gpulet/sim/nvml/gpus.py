@@ -1,0 +1,80 @@
+"""NVML's calls about the system and whole GPUs."""
+
+from typing import Any
+
+from gpulet.hardware.nvml.messages import Return
+from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number, supported
+from gpulet.sim.profile import GpuProfile
+
+REMOTE_GPU, REMOTE_SWITCH = 0, 2
+FABRIC_COMPLETED = 3
+
+
+def _fill_pci(pci: Any, address: str | None) -> None:
+    pci.domain, pci.bus, pci.device = (int(n, 16) for n in supported(address)[:-2].split(":"))
+
+
+class GpuCalls(Calls):
+    def _nvlink_peer(self, handle: Any, link: Any) -> GpuProfile | None:
+        """The GPU at the other end, or `None` for a switch."""
+        gpu = self._gpu(handle)
+        counts = zip(self._state.profile.gpus, gpu.nvlinks, strict=False)
+        peers = [None] * gpu.nvswitch_links + [peer for peer, n in counts for _ in range(n)]
+        if number(link) >= len(peers):
+            raise Refusal(Return.NOT_SUPPORTED)
+        return peers[number(link)]
+
+    def nvmlInitWithFlags(self, *_: Any) -> None:
+        self._check_module()
+
+    def nvmlShutdown(self) -> None:
+        pass
+
+    def nvmlSystemGetDriverVersion(self, text: Any, _: Any) -> None:
+        text.value = self.driver.version.encode()
+
+    def nvmlSystemGetCudaDriverVersion(self, version: Any) -> None:
+        version.value = supported(self.driver.cuda_number or None)
+
+    def nvmlDeviceGetCount_v2(self, count: Any) -> None:
+        count.value = len(self._check_module().profile.gpus)
+
+    def nvmlDeviceGetHandleByIndex_v2(self, index: Any, handle: Any) -> None:
+        self._gpu_at(number(index))
+        Handle(number(index)).store(handle)
+
+    def nvmlDeviceGetName(self, handle: Any, text: Any, _: Any) -> None:
+        text.value = supported(self._gpu(handle).model).encode()
+
+    def nvmlDeviceGetMinorNumber(self, handle: Any, minor: Any) -> None:
+        minor.value = supported(self._gpu(handle).minor)
+
+    def nvmlDeviceGetMemoryInfo(self, handle: Any, memory: Any) -> None:
+        memory.total = memory.free = supported(self._gpu(handle).memory_bytes)
+
+    def nvmlDeviceGetCudaComputeCapability(self, handle: Any, major: Any, minor: Any) -> None:
+        major.value, minor.value = supported(self._gpu(handle).compute_capability)
+
+    def nvmlDeviceGetPciInfo_v3(self, handle: Any, pci: Any) -> None:
+        _fill_pci(pci, self._gpu(handle).pci_address)
+
+    def nvmlDeviceGetTopologyCommonAncestor(self, handle: Any, other: Any, level: Any) -> None:
+        gpu, peer = self._gpu(handle), self._gpu(other)
+        levels = dict(zip((each.uuid for each in self._state.profile.gpus), gpu.pcie, strict=False))
+        level.value = supported(levels.get(peer.uuid)).nvml_level
+
+    def nvmlDeviceGetNvLinkState(self, handle: Any, link: Any, active: Any) -> None:
+        self._nvlink_peer(handle, link)
+        active.value = 1
+
+    def nvmlDeviceGetNvLinkRemoteDeviceType(self, handle: Any, link: Any, kind: Any) -> None:
+        kind.value = REMOTE_GPU if self._nvlink_peer(handle, link) else REMOTE_SWITCH
+
+    def nvmlDeviceGetNvLinkRemotePciInfo_v2(self, handle: Any, link: Any, pci: Any) -> None:
+        peer = self._nvlink_peer(handle, link)
+        _fill_pci(pci, peer.pci_address if peer else "ffffffff:ff:ff.0")
+
+    def nvmlDeviceGetGpuFabricInfoV(self, handle: Any, fabric: Any) -> None:
+        cluster, clique = supported(self._gpu(handle).clique).split(".")
+        fabric.clusterUuid[:] = bytes.fromhex(cluster.replace("-", ""))
+        fabric.cliqueId, fabric.state = int(clique), FABRIC_COMPLETED

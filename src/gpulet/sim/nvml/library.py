@@ -1,0 +1,48 @@
+"""The library that the NVML worker loads in place of the real one."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from gpulet.hardware.nvml.messages import Return
+from gpulet.sim.nvml.calls import Refusal
+from gpulet.sim.nvml.events import EventCalls
+from gpulet.sim.nvml.gpus import GpuCalls
+from gpulet.sim.nvml.mig import MigCalls
+from gpulet.sim.state import STATE_FILE
+
+ERROR_TEXT = b"Unknown Error"
+OLDER_NAMES = {
+    "nvmlInit_v2": "nvmlInitWithFlags",
+    "nvmlDeviceGetPciInfo_v2": "nvmlDeviceGetPciInfo_v3",
+    "nvmlDeviceGetNvLinkRemotePciInfo": "nvmlDeviceGetNvLinkRemotePciInfo_v2",
+    "nvmlDeviceGetGpuFabricInfo": "nvmlDeviceGetGpuFabricInfoV",
+}
+
+
+class AllCalls(GpuCalls, MigCalls, EventCalls):
+    pass
+
+
+class SimulatedNvml:
+    """Looks symbols up as `ctypes.CDLL` does."""
+
+    def __init__(self, library_path: str) -> None:
+        root = next(p for p in Path(library_path).parents if (p / STATE_FILE).exists())
+        self._calls = AllCalls(root)
+
+    def __getattr__(self, symbol: str) -> Callable[..., object]:
+        if symbol == "nvmlErrorString":
+            return lambda _: ERROR_TEXT
+        function = getattr(self._calls, OLDER_NAMES.get(symbol, symbol))
+        if symbol in self._calls.driver.missing_symbols:
+            raise AttributeError(symbol)
+        return functools.partial(self._call, function)
+
+    def _call(self, function: Callable[..., None], *arguments: Any) -> int:
+        try:
+            function(*[getattr(argument, "_obj", argument) for argument in arguments])
+        except Refusal as refusal:
+            return refusal.code.value
+        return Return.SUCCESS.value

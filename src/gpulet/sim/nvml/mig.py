@@ -1,0 +1,83 @@
+"""NVML's calls about MIG."""
+
+from typing import Any
+
+from gpulet.hardware.mig_names import PROFILE_KINDS
+from gpulet.hardware.nvml.messages import Return
+from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number, supported
+from gpulet.sim.profile import ComputeInstance, GpuInstance
+from gpulet.sim.state import MigState
+
+
+class MigCalls(Calls):
+    def _mig(self, handle: Any) -> MigState:
+        uuid = self._gpu(handle).uuid
+        return supported(self._state.mig.get(uuid))
+
+    def _instance(self, handle: Any) -> tuple[MigState, GpuInstance]:
+        mig, wanted = self._mig(handle), Handle.of(handle).gpu_instance
+        for instance in mig.instances or ():
+            if instance.id == wanted:
+                return mig, instance
+        raise Refusal(Return.NOT_SUPPORTED if wanted is None else Return.NOT_FOUND)
+
+    def _device(self, handle: Any) -> tuple[MigState, GpuInstance, ComputeInstance]:
+        mig, instance = self._instance(handle)
+        for device in instance.devices:
+            if device.id == Handle.of(handle).compute_instance:
+                return mig, instance, device
+        raise Refusal(Return.NOT_FOUND)
+
+    def nvmlDeviceGetUUID(self, handle: Any, text: Any, _: Any) -> None:
+        is_whole = Handle.of(handle).gpu_instance is None
+        text.value = (self._gpu(handle) if is_whole else self._device(handle)[2]).uuid.encode()
+
+    def nvmlDeviceGetMigMode(self, handle: Any, current: Any, pending: Any) -> None:
+        current.value = pending.value = self._mig(handle).instances is not None
+
+    def nvmlDeviceGetMaxMigDeviceCount(self, handle: Any, count: Any) -> None:
+        mig = self._mig(handle)
+        most = max([len(mig.devices()), *(profile.slices for profile in mig.profiles)])
+        count.value = 0 if mig.instances is None else most
+
+    def nvmlDeviceGetMigDeviceHandleByIndex(self, handle: Any, index: Any, found: Any) -> None:
+        devices = self._mig(handle).devices()
+        if number(index) >= len(devices):
+            raise Refusal(Return.NOT_FOUND)
+        instance, device = devices[number(index)]
+        Handle(Handle.of(handle).gpu, instance.id, device.id).store(found)
+
+    def nvmlDeviceGetGpuInstanceId(self, handle: Any, id_: Any) -> None:
+        id_.value = self._device(handle)[1].id
+
+    def nvmlDeviceGetComputeInstanceId(self, handle: Any, id_: Any) -> None:
+        id_.value = self._device(handle)[2].id
+
+    def nvmlDeviceGetAttributes_v2(self, handle: Any, facts: Any) -> None:
+        mig, instance, device = self._device(handle)
+        profile = mig.profile(instance.profile)
+        facts.multiprocessorCount = profile.multiprocessors * device.slices // profile.slices
+        facts.sharedCopyEngineCount = profile.engines.copy
+        facts.sharedDecoderCount = profile.engines.decoder
+        facts.sharedEncoderCount = profile.engines.encoder
+        facts.sharedJpegCount = profile.engines.jpeg
+        facts.sharedOfaCount = profile.engines.ofa
+        facts.gpuInstanceSliceCount = profile.slices
+        facts.computeInstanceSliceCount = device.slices
+        facts.memorySizeMB = profile.memory_mib
+
+    def nvmlDeviceGetGpuInstanceById(self, handle: Any, id_: Any, found: Any) -> None:
+        Handle(Handle.of(handle).gpu, number(id_)).store(found)
+        self._instance(found)
+
+    def nvmlGpuInstanceGetInfo(self, handle: Any, info: Any) -> None:
+        mig, instance = self._instance(handle)
+        info.id, info.profileId = instance.id, mig.profile(instance.profile).id
+
+    def nvmlDeviceGetGpuInstanceProfileInfo(self, handle: Any, kind: Any, info: Any) -> None:
+        if number(kind) not in PROFILE_KINDS:
+            raise Refusal(Return.INVALID_ARGUMENT)
+        profiles = {profile.kind: profile for profile in self._mig(handle).profiles}
+        profile = supported(profiles.get(number(kind)))
+        info.id, info.sliceCount, info.instanceCount = profile.id, profile.slices, profile.count
+        info.multiprocessorCount, info.memorySizeMB = profile.multiprocessors, profile.memory_mib

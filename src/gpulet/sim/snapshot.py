@@ -1,0 +1,105 @@
+"""Turns what was read from a node into a profile that replays it."""
+
+from gpulet.hardware.mig_names import MIB, PROFILE_KINDS, split_device_name
+from gpulet.model.hardware import Driver, Gpu, Link, MigDevice, VgpuGuest
+from gpulet.sim.mig_models import known_profiles
+from gpulet.sim.profile import (
+    COMPUTE_CLASS,
+    ComputeInstance,
+    DriverProfile,
+    Engines,
+    GpuInstance,
+    GpuProfile,
+    InstanceProfile,
+    Profile,
+    VgpuHost,
+)
+
+
+def profile_of(driver: Driver, gpus: list[Gpu], vgpu: VgpuGuest | None = None) -> Profile:
+    version = driver.version or "1.0"
+    return Profile(
+        format_version=1,
+        description=", ".join(dict.fromkeys(gpu.model or "unknown GPU" for gpu in gpus)),
+        platform=driver.platform,
+        driver=DriverProfile(
+            version=version,
+            cuda=driver.cuda_version and "{}.{}".format(*driver.cuda_version),
+            libraries=tuple(sorted(name.replace(version, "V") for name in driver.files.libraries)),
+        ),
+        extras=tuple(driver.extras),
+        vgpu_host=(
+            VgpuHost(vgpu.host_driver_version or "", vgpu.host_driver_branch or "")
+            if vgpu and vgpu.present
+            else None
+        ),
+        gpus=tuple(_gpu_profile(gpu, gpus) for gpu in gpus),
+    )
+
+
+def _gpu_profile(gpu: Gpu, gpus: list[Gpu]) -> GpuProfile:
+    links = [gpu.links.get(peer.uuid, Link()) for peer in gpus]
+    pcie, nvlinks = tuple(link.pcie for link in links), tuple(link.nvlinks for link in links)
+    return GpuProfile(
+        uuid=gpu.uuid,
+        model=gpu.model,
+        minor=gpu.minor,
+        memory_bytes=gpu.memory_bytes,
+        compute_capability=gpu.compute_capability,
+        pci_address=gpu.pci_address,
+        pci_class=gpu.pci_class or COMPUTE_CLASS,
+        numa_node=gpu.numa_node,
+        nvswitch_links=gpu.nvswitch_links,
+        pcie=pcie if any(pcie) else (),
+        nvlinks=nvlinks if any(nvlinks) else (),
+        clique=gpu.clique,
+        mig=_instances(gpu.mig.devices) if gpu.mig and gpu.mig.enabled else None,
+        mig_profiles=_unknown_profiles(gpu, gpu.mig.devices) if gpu.mig else None,
+    )
+
+
+def _instance_name(device: MigDevice) -> str:
+    return split_device_name(device.profile)[0]
+
+
+def _instances(devices: tuple[MigDevice, ...]) -> tuple[GpuInstance, ...]:
+    names = {device.gpu_instance_id: _instance_name(device) for device in devices}
+    return tuple(
+        GpuInstance(
+            name,
+            id_,
+            tuple(
+                ComputeInstance(device.uuid, device.compute_slices, device.compute_instance_id)
+                for device in devices
+                if device.gpu_instance_id == id_
+            ),
+        )
+        for id_, name in names.items()
+    )
+
+
+def _unknown_profiles(
+    gpu: Gpu, devices: tuple[MigDevice, ...]
+) -> tuple[InstanceProfile, ...] | None:
+    """What the devices show of their profiles, unless the simulator knows those already."""
+    samples = {_instance_name(device): device for device in devices}
+    known = known_profiles(gpu.model, gpu.memory_bytes)
+    if known and samples.keys() <= {profile.name for profile in known}:
+        return None
+    free_kinds = dict(PROFILE_KINDS)
+    profiles = []
+    for name, device in sorted(samples.items(), key=lambda item: item[1].memory_bytes):
+        shape = (device.gpu_slices, name.partition("gb")[2])
+        kind = next(kind for kind in free_kinds if free_kinds[kind] == shape)
+        del free_kinds[kind]
+        profiles.append(
+            InstanceProfile(
+                name=name,
+                id=kind,
+                kind=kind,
+                memory_mib=device.memory_bytes // MIB,
+                multiprocessors=device.multiprocessors * device.gpu_slices // device.compute_slices,
+                engines=Engines(**device.engines),
+            )
+        )
+    return tuple(profiles)
