@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from gpulet.config.settings import Settings
-from gpulet.hardware.machine import Root, real_machine
+from gpulet.hardware.machine import Machine, Root, real_machine
 from gpulet.hardware.monitor import Monitor
 from gpulet.sim.node import write_tree
 from gpulet.sim.tree import Symlink
@@ -85,3 +85,13 @@ async def test_extras_come_and_go_with_their_nodes(tmp_path):
         write_tree(node.root, {"dev/nvidia-caps-imex-channels/channel7": ""})
         later = (await until()).driver.extras
         assert later.keys() ^ extras.keys() == {"gdrcopy=all", "imex-channel=7"}
+
+
+def test_a_host_s_file_is_seen_through_the_mount_that_has_it(tmp_path):
+    write_tree(tmp_path, {"driver/bin/tool": "", "host/etc/file": ""})
+    machine = Machine(Root("/", f"{tmp_path}/host"), Root("/d", f"{tmp_path}/driver"))
+    assert [machine.seen(path) for path in ("/d/bin/tool", "/etc/file", "/d/absent")] == [
+        f"{tmp_path}/driver/bin/tool",
+        f"{tmp_path}/host/etc/file",
+        None,
+    ]

@@ -74,12 +74,17 @@ class Machine:
     discovery: str = "auto"
     """The kind of driver to look for: auto, nvml, tegra or vfio."""
 
-    def exists_on_host(self, path: str) -> bool:
-        return any(
-            os.path.exists(root.seen(os.path.relpath(path, root.on_host)))
+    def seen(self, host_path: str) -> str | None:
+        """Where the agent finds a file of the host's. `None` if it is not there."""
+        views = (
+            root.seen(os.path.relpath(host_path, root.on_host))
             for root in (self.driver_root, self.host)
-            if root and Path(path).is_relative_to(root.on_host)
+            if root and Path(host_path).is_relative_to(root.on_host)
         )
+        return next(filter(os.path.exists, views), None)
+
+    def exists_on_host(self, path: str) -> bool:
+        return self.seen(path) is not None
 
 
 def real_machine(settings: Settings) -> Machine:
