@@ -3,7 +3,7 @@ CONTAINERD ?= 2
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench lab test-cluster protos constraints
+.PHONY: demo test lint bench lab test-cluster protos schema constraints
 
 demo: .venv/.runtime
 	@$(BIN)/gpulet demo
@@ -30,6 +30,9 @@ test-cluster: .venv/.development
 
 protos: .venv/.development
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src $$(find src -name '*.proto')
+
+schema: .venv/.runtime
+	$(BIN)/gpulet config schema > docs/config.schema.json
 
 constraints: .venv/.development
 	$(BIN)/pip freeze --exclude-editable > constraints.txt

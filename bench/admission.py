@@ -12,6 +12,7 @@ from bench.figure import Figure
 from bench.nodes import pcie_node, serving
 from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.sim.profile import Profile
 
 ROUNDS = 1000
 # The node, how many to ask for, and the target in milliseconds.
@@ -25,12 +26,25 @@ CASES = {
 }
 
 
+# Of eight GPUs: the replicas of each, how many to ask for, and the target.
+REPLICA_CASES = [(10, 1, 1.2), (80, 40, 1.5), (1000, 100, 5), (6250, 1000, None)]
+
+
 async def measure() -> AsyncIterator[Figure]:
     for name, (profile, size, target) in CASES.items():
-        async with serving(profile) as rig:
-            socket = rig.kubelet.socket.with_name(rig.kubelet.registrations[-1].endpoint)
-            samples = await asyncio.to_thread(admit_repeatedly, socket, rig.kubelet.healthy(), size)
-        yield Figure(f"admission, {name}", samples, "ms", target)
+        yield Figure(f"admission, {name}", await admissions(profile, size), "ms", target)
+    for replicas, size, target in REPLICA_CASES:
+        config = {
+            "sharing": {"timeSlicing": {"resources": [{"name": "gpu", "replicas": replicas}]}}
+        }
+        samples = await admissions("h100x8", size, config)
+        yield Figure(f"admission, {size:,} of {replicas * 8:,} replicas", samples, "ms", target)
+
+
+async def admissions(profile: str | Profile, size: int, config: object = None) -> list[float]:
+    async with serving(profile, config=config) as rig:
+        socket = rig.kubelet.socket.with_name(rig.kubelet.registrations[-1].endpoint)
+        return await asyncio.to_thread(admit_repeatedly, socket, rig.kubelet.healthy(), size)
 
 
 def admit_repeatedly(socket: Path, ids: list[str], size: int) -> list[float]:
@@ -44,7 +58,7 @@ def admit_repeatedly(socket: Path, ids: list[str], size: int) -> list[float]:
             )
             for method in (rpc.GET_PREFERRED_ALLOCATION, rpc.ALLOCATE)
         )
-        for _ in range(ROUNDS):
+        for _ in range(ROUNDS if len(ids) < 1000 else ROUNDS // 5):
             free = chance.sample(ids, chance.randint(len(ids) * 3 // 4, len(ids)))
             wish = api.PreferredAllocationRequest()
             wish.container_requests.add(available_deviceIDs=free, allocation_size=size)

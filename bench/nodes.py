@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 from collections.abc import AsyncIterator
 
 from gpulet.demo.rig import Rig, open_rig
@@ -36,12 +37,17 @@ def pcie_node(*cpus: list[int]) -> Profile:
 
 
 @contextlib.asynccontextmanager
-async def serving(profile: str | Profile, *arguments: str) -> AsyncIterator[Rig]:
+async def serving(
+    profile: str | Profile, *arguments: str, config: object = None
+) -> AsyncIterator[Rig]:
     async with open_rig() as rig:
         if isinstance(profile, Profile):
             (rig.folder / "node.yaml").write_text(to_yaml(profile))
             profile = str(rig.folder / "node.yaml")
+        (rig.folder / "config.json").write_text(json.dumps(config))
         await rig.kubelet.start()
-        rig.start_agent("--simulate", profile, *arguments)
+        rig.start_agent(
+            "--simulate", profile, f"--config-file={rig.folder}/config.json", *arguments
+        )
         await rig.kubelet.until(rig.kubelet.healthy)
         yield rig

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import json
 import os
 import socket
 import subprocess
@@ -54,6 +55,27 @@ async def healthy(rig, count, resource="nvidia.com/gpu"):
     except TimeoutError:
         pytest.fail(f"{resource} never had {count} healthy devices:\n{rig.log()}")
     return rig.kubelet.healthy(resource)
+
+
+def write_config(path, config):
+    """From YAML text or a dictionary."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(config if isinstance(config, str) else json.dumps(config))
+    return str(path)
+
+
+def shared(replicas, kind="timeSlicing", name="gpu", rules=None, **entry):
+    entries = [{"name": name, "replicas": replicas, **entry}]
+    return {"sharing": {kind: {"resources": entries, **(rules or {})}}}
+
+
+async def serving_config(rig, profile, config, counts, *arguments):
+    """Starts an agent with a config, and waits for the healthy count of each resource."""
+    path = write_config(rig.folder / "config.yaml", config)
+    agent = rig.start_agent("--simulate", profile, "--config-file", path, *arguments)
+    for name, count in counts.items():
+        await healthy(rig, count, f"nvidia.com/{name}")
+    return agent
 
 
 def booted(folder, profile, **options):

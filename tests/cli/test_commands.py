@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpulet.sim.catalogue import built_in_names, load_profile
-from tests.support import booted, gpulet, healthy, serving, status_when
+from tests.support import booted, gpulet, healthy, serving, shared, status_when, write_config
 
 
 def test_the_demo_tells_its_whole_story():
@@ -74,3 +74,26 @@ def test_a_wrong_call_gets_one_line_with_the_remedy(short_path, arguments, statu
     result = gpulet(*arguments.split(), env=env)
     assert (result.returncode, result.stderr.count("\n")) == (status, 1)
     assert message in result.stderr
+
+
+def test_config_check_shows_the_resources_of_a_profile(tmp_path):
+    config = {"flags": {"migStrategy": "mixed"}} | shared(4, name="mig-3g.20gb", rename="part")
+    path = write_config(tmp_path / "config.json", config)
+    result = json.loads(gpulet("config", "check", path, "--simulate=a100-mig", "--json").stdout)
+    assert result["resources"] == {
+        "nvidia.com/gpu": 2,
+        "nvidia.com/mig-1g.5gb": 9,
+        "nvidia.com/mig-2g.10gb": 1,
+        "nvidia.com/part": 4,
+    }
+    assert result["labels"]["nvidia.com/mig-1g.5gb.count"] == "9"
+    table = gpulet("config", "check", path, "--simulate=a100-mig")
+    assert table.returncode == 0 and "time-slicing: 4" in table.stdout
+
+
+def test_config_check_needs_no_gpu_but_refuses_what_cannot_work_on_one(tmp_path):
+    path = write_config(tmp_path / "config.json", shared(20_000))
+    bare = gpulet("config", "check", path, "--host-root", tmp_path)
+    assert bare.returncode == 0 and "is valid" in bare.stdout
+    on_node = gpulet("config", "check", path, "--simulate", "t4x4")
+    assert on_node.returncode == 2 and "80,000 device IDs" in on_node.stderr

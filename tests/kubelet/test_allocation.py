@@ -1,6 +1,7 @@
 import ctypes
 import os
 import platform
+import shutil
 from pathlib import Path
 
 import pytest
@@ -74,11 +75,8 @@ async def test_the_rest_of_the_protocol(rig):
     wishes.container_requests.add(available_deviceIDs=["?", ids[0]], allocation_size=9)
     wishes.container_requests.add(allocation_size=-1)
     answers = await rpc.GET_PREFERRED_ALLOCATION.call(channel, wishes, 10)
-    assert [list(a.deviceIDs) for a in answers.container_responses] == [
-        ids[:2],
-        ids[2:],
-        ids[:1],
-        [],
+    assert [set(a.deviceIDs) for a in answers.container_responses] == [
+        set(each) for each in (ids[:2], ids[2:], ids[:1], [])
     ]
 
 
@@ -132,3 +130,24 @@ async def test_a_stored_reply_outlives_an_upgrade_that_drops_a_library(rig):
     assert f"{LIBRARY_DIR}/libnvidia-fbc.so.1" not in mounted(
         (await rig.kubelet.admit("new", 1)).reply
     )
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm has no folder for the aliases")
+async def test_a_stored_reply_learns_the_new_names_of_libraries_that_cuda_loads(rig):
+    await serving(rig, "m40x2", 2)
+    reply = (await rig.kubelet.admit("pod", 1)).reply
+    rig.node.install_driver(replace(rig.node.state().driver, version="384.81"))
+    name = "libnvidia-fatbinaryloader.so.384.81"
+    alias = mounted(reply)[f"{LIBRARY_DIR}/glibc-hwcaps/x86-64-v2"] / name
+    await eventually(alias.is_symlink)
+    assert mounted(reply)[os.readlink(alias)].name == name
+
+
+async def test_mount_sources_that_a_runtime_turned_into_folders_are_restored(rig):
+    await serving(rig, "t4x4", 4)
+    reply = (await rig.kubelet.admit("pod", 1)).reply
+    before = mounted(reply)
+    shutil.rmtree(rig.state_dir / "driver")
+    for mount in reply.mounts:
+        Path(mount.host_path).mkdir(parents=True, exist_ok=True)
+    await eventually(lambda: mounted(reply) == before and cuda_version(reply))

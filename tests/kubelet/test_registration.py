@@ -9,7 +9,6 @@ import pytest
 from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.kubelet.service import PluginService
-from gpulet.model.edits import ContainerEdits
 from gpulet.model.offers import Device, Offer
 from gpulet.model.status import PluginState
 from gpulet.sim.state import Fault
@@ -33,8 +32,8 @@ async def in_state(rig, state):
 
 @contextlib.asynccontextmanager
 async def other_plugin(rig, socket_name, resource="nvidia.com/gpu"):
-    device = Device(id="theirs", healthy=True, numa_node=None, nodes=())
-    service = PluginService(Offer(resource, (device,), ((0,),), ContainerEdits()), lambda: None)
+    device = Device("theirs", "theirs", "0", "theirs", resource)
+    service = PluginService(Offer(resource, (device,)), lambda: None)
     server = await rpc.serve(rig.kubelet.socket.with_name(socket_name), service.handlers())
     request = api.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name=resource)
     async with rpc.connect(rig.kubelet.socket) as channel:
@@ -109,14 +108,23 @@ async def test_it_stands_by_for_a_live_rival_and_takes_over_when_that_leaves(rig
     await healthy(rig, 4)
 
 
-async def test_a_rival_that_comes_later_is_not_disturbed(rig):
+@pytest.mark.parametrize("name", ["nvidia-gpu.sock", "acme.sock"])
+async def test_a_rival_that_comes_later_is_not_disturbed(rig, name):
     await serving(rig, "t4x4", 4)
-    async with other_plugin(rig, "nvidia-gpu.sock"):
+    async with other_plugin(rig, name):
         await in_state(rig, PluginState.STANDING_BY)
         rig.node.raise_xid("0", 79)
         await status_when(rig, lambda status: status.resources[0].healthy == 3)
         assert rig.kubelet.healthy() == ["theirs"]
     await healthy(rig, 3)
+
+
+async def test_a_rival_that_serves_the_gpus_under_another_name_has_them_alone(rig):
+    await serving(rig, "t4x4", 4)
+    async with other_plugin(rig, "nvidia-gpu.shared.sock", "nvidia.com/gpu.shared"):
+        await healthy(rig, 0)
+        assert "nvidia-gpu.shared.sock" in await in_state(rig, PluginState.STANDING_BY)
+    await healthy(rig, 4)
 
 
 async def test_it_returns_after_an_unknown_plugin_took_the_resource_and_left(rig):

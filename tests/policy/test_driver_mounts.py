@@ -26,8 +26,9 @@ def plan(architecture, sonames):
     )
 
 
-def container_view(edits, folder):
+def container_view(mounts):
     """The host file behind each path in the container."""
+    edits, folder = mounts.driver, mounts.sources
     sources = {m.container_path: m.host_path.removeprefix("/state/") for m in edits.mounts}
     view = {
         path: folder.links[source] for path, source in sources.items() if source in folder.links
@@ -43,7 +44,7 @@ def container_view(edits, folder):
 @settings(derandomize=True, max_examples=20)
 @given(sonames=st.sets(st.sampled_from(SONAMES)))
 def test_every_loader_finds_every_library(loader, sonames):
-    view = container_view(*plan(loader[0], sonames))
+    view = container_view(plan(loader[0], sonames))
     for name in sonames:
         found = [
             view[f"{folder}/{name}"] for folder in LOADERS[loader] if f"{folder}/{name}" in view
@@ -52,7 +53,7 @@ def test_every_loader_finds_every_library(loader, sonames):
 
 
 def test_only_what_a_compat_folder_shadows_goes_to_the_cuda_image_s_library_path():
-    view = container_view(*plan("x86_64", SONAMES))
+    view = container_view(plan("x86_64", SONAMES))
     assert {posixpath.basename(path) for path in view if path.startswith("/usr/local/")} == {
         "libcuda.so.1",
         "libcudadebugger.so.1",

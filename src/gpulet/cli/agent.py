@@ -5,8 +5,7 @@ from pathlib import Path
 
 from gpulet.agent.agent import Agent
 from gpulet.agent.control import control_socket
-from gpulet.cli.node import machine_for
-from gpulet.cli.parser import settings_of
+from gpulet.cli.parser import given_in
 from gpulet.errors import InputError
 from gpulet.system.files import make_folder
 from gpulet.system.logs import log_to_stderr
@@ -14,8 +13,8 @@ from gpulet.system.sockets import check_socket_path
 
 
 def run(call: Namespace) -> int:
-    settings = settings_of(call)
-    state_dir = Path(settings.state_dir).absolute()
+    given = given_in(call)
+    state_dir = Path(given.alone().state_dir).absolute()
     check_socket_path(control_socket(state_dir), "--state-dir")
     try:
         make_folder(state_dir)
@@ -27,5 +26,5 @@ def run(call: Namespace) -> int:
             "run the agent as root, or set GPULET_STATE_DIR"
         ) from error
     log_to_stderr()
-    asyncio.run(Agent(settings, machine_for(settings, state_dir)).run())
+    asyncio.run(Agent(given).run())
     return 0

@@ -4,16 +4,16 @@ import os
 import pkgutil
 import sys
 
-from gpulet.cli.parser import build_parser
+from gpulet.cli.parser import build_parser, with_two_dashes
 from gpulet.errors import GpuletError
 
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 
-def main(arguments: list[str] | None = None) -> int:
+def main() -> int:
     try:
-        call = build_parser().parse_args(arguments)
+        call = build_parser().parse_args(with_two_dashes(sys.argv[1:]))
         status: int = pkgutil.resolve_name(f"gpulet.cli.{call.handler}")(call)
         sys.stdout.flush()
     except GpuletError as error:

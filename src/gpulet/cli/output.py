@@ -15,6 +15,10 @@ def to_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=2).decode() + "\n"
 
 
+def print_line(text: str) -> None:
+    print(printable(text))
+
+
 def styled(text: str, style: str = "") -> "Text":
     """Plain text whatever it holds: no markup, no control characters."""
     from rich.text import Text

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from gpulet import __version__
-from gpulet.config.settings import SETTINGS, Settings, resolve_settings
+from gpulet.config.options import Option
+from gpulet.config.resolve import Given, read_given
+from gpulet.config.settings import IGNORED, OPTIONS, Settings
 from gpulet.errors import InputError, suggest
 
 NODE_SETTINGS = ("nvidia_driver_root", "container_driver_root", "host_root", "simulate")
@@ -55,33 +57,77 @@ class Commands:
         parser.set_defaults(handler=handler)
         if json:
             parser.add_argument("--json", action="store_true", help="Print JSON.")
-        for setting in map(SETTINGS.__getitem__, settings):
-            facts = [" or ".join(setting.variables)]
-            if setting.default:
-                facts.append(f"default {setting.default}")
-            # As with NVIDIA's plugin, a switch stands alone or takes =true or =false.
-            switch: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
-            parser.add_argument(
-                *setting.flags,
-                dest=setting.name,
-                metavar=setting.option.metavar,
-                help=f"{setting.option.help} [{'; '.join(facts)}]",
-                **switch,
-            )
+        groups = {}
+        for option in map(OPTIONS.__getitem__, settings):
+            if option.group not in groups:
+                groups[option.group] = parser.add_argument_group(option.group)
+            groups[option.group].add_argument(*option.flags, **_argument(option))
         return parser
 
 
+def _argument(option: Option) -> dict[str, Any]:
+    facts = [*option.variables, *filter(None, [option.key])]
+    if option.default:
+        default = ",".join(option.default) if isinstance(option.default, tuple) else option.default
+        facts.append(f"default {str(default).lower() if default is True else default}")
+    choices = f" One of {', '.join(option.choices)}." if option.choices else ""
+    help = f"{option.help}{choices}" + (f" [{'; '.join(facts)}]" if facts else "")
+    argument: dict[str, Any] = {
+        "dest": option.name,
+        "metavar": "LIST" if option.is_list else "VALUE",
+        "help": argparse.SUPPRESS if option.name in IGNORED else help,
+    }
+    if option.type is bool:
+        # As with NVIDIA's plugin, a switch stands alone or takes =true or =false.
+        argument |= {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    elif option.is_list:
+        argument["action"] = _JoinWithCommas
+    return argument
+
+
+class _JoinWithCommas(argparse.Action):
+    def __call__(self, _: Any, call: argparse.Namespace, value: Any, __: Any = None) -> None:
+        setattr(call, self.dest, ",".join(filter(None, [getattr(call, self.dest), value])))
+
+
+def with_two_dashes(arguments: list[str]) -> list[str]:
+    """Go programs take -flag for --flag, and GKE's manifests write it so."""
+    flags = {flag for option in OPTIONS.values() for flag in option.flags}
+    return [f"-{word}" if f"-{word.partition('=')[0]}" in flags else word for word in arguments]
+
+
+def given_in(call: argparse.Namespace) -> Given:
+    flags = {name: value for name, value in vars(call).items() if name in OPTIONS}
+    return read_given(flags, os.environ)
+
+
 def settings_of(call: argparse.Namespace) -> Settings:
-    """Only the settings that the command takes are read, so another's bad value is no obstacle."""
-    flags = {name: value for name, value in vars(call).items() if name in SETTINGS}
-    return resolve_settings(flags, os.environ)
+    return given_in(call).alone()
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="gpulet", description="NVIDIA GPUs for Kubernetes pods.")
     parser.add_argument("--version", action="version", version=f"gpulet {__version__}")
     commands = Commands(parser)
-    commands.add("agent", "agent:run", "Serve this node's GPUs to the kubelet.", SETTINGS)
+    agent = commands.add("agent", "agent:run", "Serve this node's GPUs to the kubelet.", OPTIONS)
+    agent.usage = "%(prog)s [FLAG...]"
+    commands.add(
+        "mps",
+        "mps:run",
+        "Run the MPS control daemons that the agent asks for.",
+        ("state_dir", *NODE_SETTINGS),
+    )
+    config = commands.group("config", "Check a config file, or print its schema.")
+    check = config.add(
+        "check",
+        "config:check",
+        "Validate a file, and show what it makes of a node.",
+        OPTIONS,
+        json=True,
+    )
+    check.usage = "%(prog)s [FLAG...] FILE"
+    check.add_argument("file", metavar="FILE")
+    config.add("schema", "config:schema", "Print the config file's JSON Schema.", ())
     commands.add("status", "status:run", "Show GPUs, resources, health and topology.", json=True)
     commands.add("demo", "demo:run", "Tour the agent on a simulated node.", ())
     snapshot = commands.add(
@@ -109,6 +155,11 @@ def _add_sim(commands: Commands) -> None:
         inject.set_defaults(fault=fault)
     clear = commands.add("clear", "sim:clear", "Clear the faults of one GPU, or of all.")
     clear.add_argument("gpu", nargs="?", **gpu)
+
+    mig = commands.add("mig", "sim:mig", "Cut a GPU into MIG devices, or turn MIG off.")
+    mig.add_argument("gpu", **gpu)
+    profiles = "One for each device, such as 1g.5gb or 1c.3g.20gb; or the word off."
+    mig.add_argument("profiles", nargs="*", default=[], metavar="PROFILE", help=profiles)
 
     driver = commands.group("driver", "Change the simulated driver.")
     driver.add("remove", "sim:remove_driver", "Unload the driver and delete its files.")

@@ -4,12 +4,13 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from gpulet.cli.node import machine_for
+from gpulet.agent.machine import machine_for
 from gpulet.cli.output import to_json
 from gpulet.cli.parser import settings_of
 from gpulet.errors import GpuletError, InputError
 from gpulet.hardware.monitor import Monitor
-from gpulet.sim.catalogue import profile_of, to_yaml
+from gpulet.sim.catalogue import to_yaml
+from gpulet.sim.snapshot import profile_of
 from gpulet.system.logs import printable
 
 
@@ -21,7 +22,7 @@ def run(call: Namespace) -> int:
         print(printable(f"gpulet: GPU {index} is left out: {reason}"), file=sys.stderr)
     if inventory.driver is None or not inventory.gpus:
         raise GpuletError(inventory.driver_problem or "no GPU answered; check `nvidia-smi`")
-    profile = profile_of(inventory.driver, list(inventory.gpus))
+    profile = profile_of(inventory.driver, list(inventory.gpus), inventory.vgpu)
     text = to_json(profile) if call.json else to_yaml(profile)
     if call.file:
         try:

@@ -2,11 +2,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from gpulet.agent.control import fetch_status
-from gpulet.cli.output import print_table, styled, to_json
+from gpulet.cli.output import print_line, print_table, styled, to_json
 from gpulet.cli.parser import settings_of
 from gpulet.model.hardware import Link
-from gpulet.model.status import GpuStatus, Status
-from gpulet.system.logs import printable
+from gpulet.model.status import DeviceStatus, GpuStatus, Status
 
 LEGEND = (
     "NV#: # NVLinks; NVS#: # links to NVSwitch; BOARD: one board; PIX, PXB: one or more PCIe\n"
@@ -20,14 +19,22 @@ def run(call: Namespace) -> int:
         print(to_json(status), end="")
     else:
         print_status(status)
-    return 0 if status.ready and all(gpu.healthy for gpu in status.gpus) else 1
+    return 0 if status.is_well else 1
 
 
 def print_status(status: Status) -> None:
-    print(printable(f"{'Ready' if status.ready else 'Not ready'}: {status.summary}"))
+    print_line(f"{'Ready' if status.ready else 'Not ready'}: {status.summary}")
     if driver := status.driver:
         cuda = f" (CUDA {driver.cuda_version})" if driver.cuda_version else ""
-        print(printable(f"Driver: {driver.version or driver.platform}{cuda} under {driver.root}"))
+        print_line(f"Driver: {driver.version or driver.platform}{cuda} under {driver.root}")
+    facts = {
+        "Config": status.config.file,
+        "Refused config": status.config.problem,
+        "Cluster": status.cluster_problem,
+    }
+    for title, fact in facts.items():
+        if fact:
+            print_line(f"{title}: {fact}")
     if status.resources:
         print()
         print_table(
@@ -40,6 +47,12 @@ def print_status(status: Status) -> None:
             ["gpu", "uuid", "model", "memory", "minor", "pci", "numa", "health"],
             map(_gpu_row, status.gpus),
         )
+    faults = {gpu.reason for gpu in status.gpus} | {None}
+    if (
+        any(d.shares or d.mig_profile or d.withheld not in faults for d in status.devices)
+        or len(status.resources) > 1
+    ):
+        print_devices(status.devices)
     linked = [gpu for gpu in status.gpus if gpu.links]
     if linked:
         print()
@@ -50,11 +63,28 @@ def print_status(status: Status) -> None:
         print(LEGEND)
 
 
+def print_devices(devices: tuple[DeviceStatus, ...]) -> None:
+    rows = []
+    for device in devices:
+        sharing = None
+        if shares := device.shares:
+            each = f" of {shares.memory_bytes >> 20} MiB" if shares.memory_bytes else ""
+            sharing = (
+                f"{shares.strategy}: {shares.replicas}{each if shares.strategy == 'mps' else ''}"
+            )
+        state = styled(f"withheld: {device.withheld}", "red") if device.withheld else "offered"
+        rows.append([device.index, device.id, device.resource, device.mig_profile, sharing, state])
+    print()
+    print_table(["device", "id", "resource", "mig", "sharing", "state"], rows)
+
+
 def _gpu_row(gpu: GpuStatus) -> list[object]:
     memory = gpu.memory_bytes and f"{gpu.memory_bytes >> 20} MiB"
-    health = (
-        styled("healthy", "green") if gpu.healthy else styled(f"unhealthy: {gpu.reason}", "red")
-    )
+    health = styled("healthy", "green")
+    if not gpu.healthy:
+        health = styled(f"unhealthy: {gpu.reason}", "red")
+    elif gpu.excluded or gpu.invalid:
+        health = styled(f"left out: {gpu.invalid or 'excluded by the config'}", "yellow")
     return [
         gpu.index,
         gpu.uuid,

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gpulet.cluster.api import Api, ApiError, Request, api_path, decode
 from gpulet.cluster.events import EventRecorder
@@ -35,13 +36,19 @@ class _Spec(msgspec.Struct, frozen=True):
     taints: tuple[dict[str, Any], ...] = ()
 
 
+class _Status(msgspec.Struct, frozen=True):
+    allocatable: dict[str, str] = {}
+
+
 class _Node(msgspec.Struct):
     metadata: _Metadata
     spec: _Spec = _Spec()
+    status: _Status = _Status()
 
     def state(self) -> NodeState:
         view = NodeView(self.metadata.labels, self.metadata.annotations)
-        return NodeState(self.metadata.resource_version, view, self.spec.taints)
+        allocatable = frozenset(name for name, n in self.status.allocatable.items() if n != "0")
+        return NodeState(self.metadata.resource_version, view, self.spec.taints, allocatable)
 
 
 class _NodeList(msgspec.Struct):
@@ -119,7 +126,7 @@ class NodeClient:
 
     def _see(self, node: NodeState) -> None:
         earlier, self._node = self._node, node
-        if earlier is None or (earlier.view, earlier.taints) != (node.view, node.taints):
+        if earlier is None or replace(earlier, resource_version=node.resource_version) != node:
             self._any_change.ring()
         if node.view != self._told:
             self._on_node(node.view)

@@ -1,6 +1,7 @@
 """Reads a YAML or JSON file into a typed value, or says exactly what is wrong with it."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,12 +39,18 @@ def read_text(path: Path) -> str:
 
 
 def convert(document: object, kind: type[T]) -> T:
-    _check_names(document, types.type_info(kind), "")
+    expected = types.type_info(kind)
     try:
-        return msgspec.convert(document, kind)
+        return msgspec.convert(_Tidier(expected).tidy(document, expected, ""), kind)
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$")
-        raise InputError(_at(place.strip(".`"), problem.replace("`", ""))) from error
+        key, problem = place.strip(".`"), problem.replace("`", "")
+        if re.match(r"Expected str.*got (float|int|bool)", problem):
+            problem += "; put the value in quotes"
+        names_own_key = re.match(r"[\w.\[\]]+: ", problem)
+        raise InputError(
+            f"{key}.{problem}".lstrip(".") if names_own_key else _at(key, problem)
+        ) from error
 
 
 def _at(key: str, problem: str) -> str:
@@ -56,7 +63,7 @@ def _parse(text: str) -> object:
         text = text.replace("\t", " ")
     try:
         _check_extent(text)
-        document = yaml.load(text, _Loader)
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         tabbed = re.match(r" *\t", "".join(text.splitlines()[line : line + 1]))
@@ -65,7 +72,9 @@ def _parse(text: str) -> object:
         raise InputError(f"line {line + 1}: {explanation}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from error
-    return {} if document is None else document
+    if len(documents) > 1:
+        raise InputError(f"the file holds {len(documents)} documents; keep one")
+    return documents[0] if documents else {}
 
 
 class _Loader(yaml.CSafeLoader):
@@ -110,31 +119,70 @@ def _check_extent(text: str) -> None:
             raise InputError(f"the file nests deeper than the limit of {MAX_DEPTH} levels")
 
 
-def _check_names(value: object, expected: types.Type, key: str) -> None:
-    """Finds unknown keys and choices, for which msgspec has no suggestion to offer."""
-    match value, expected:
-        case _, types.Metadata():
-            _check_names(value, expected.type, key)
-        case _, types.UnionType():
-            for member in expected.types:
-                _check_names(value, member, key)
-        case list(), types.CollectionType():
-            for position, item in enumerate(value):
-                _check_names(item, expected.item_type, f"{key}[{position}]")
-        case dict(), types.DictType():
-            for name, item in value.items():
-                _check_names(item, expected.value_type, f"{key}.{name}")
-        case dict(), types.StructType():
-            fields = {field.encode_name: field.type for field in expected.fields}
-            for name, item in value.items():
-                child = f"{key}.{name}".lstrip(".")
-                if name not in fields:
-                    raise InputError(f"{child}: unknown key; {suggest(str(name), fields)}")
-                _check_names(item, fields[name], child)
-        case str() | int(), types.LiteralType():
-            _check_choice(value, list(expected.values), key)
-        case str(), types.EnumType():
-            _check_choice(value, [member.value for member in expected.cls], key)
+class _Tidier:
+    """Reads keys as Go programs do, in any letter case and with null for absent.
+
+    It also refuses unknown keys and choices, for which msgspec has no suggestion to offer.
+    """
+
+    def __init__(self, top: types.Type) -> None:
+        self._top = top
+
+    def tidy(self, value: object, expected: types.Type, key: str) -> object:
+        match value, expected:
+            case str(), types.Metadata(
+                type=types.StrType(pattern=str(pattern)), extra_json_schema={"examples": [example]}
+            ) if not re.search(pattern, value):
+                raise InputError(_at(key, f"{value!r} is not a valid value; write it as {example}"))
+            case _, types.Metadata():
+                return self.tidy(value, expected.type, key)
+            case _, types.UnionType():
+                for member in expected.types:
+                    value = self.tidy(value, member, key)
+            case list(), types.CollectionType():
+                item_type = expected.item_type
+                return [self.tidy(item, item_type, f"{key}[{n}]") for n, item in enumerate(value)]
+            case dict(), types.DictType():
+                item_type = expected.value_type
+                return {n: self.tidy(item, item_type, f"{key}.{n}") for n, item in value.items()}
+            case dict(), types.StructType():
+                return self._tidy_struct(value, expected, f"{key}." if key else "")
+            case str() | int(), types.LiteralType() if type(value) is type(expected.values[0]):
+                _check_choice(value, list(expected.values), key)
+            case str(), types.EnumType():
+                _check_choice(value, [member.value for member in expected.cls], key)
+        return value
+
+    def _tidy_struct(
+        self, value: dict[Any, Any], expected: types.StructType, prefix: str
+    ) -> object:
+        fields = {field.encode_name.lower(): field for field in expected.fields}
+        tidied = {}
+        for name, item in value.items():
+            field = fields.get(str(name).lower())
+            if field is None:
+                homes = [key for key in _keys(self._top) if key.rpartition(".")[2] == name]
+                remedy = suggest(str(name), [field.encode_name for field in expected.fields])
+                remedy = f"did you mean {' or '.join(homes)}?" if homes else remedy
+                raise InputError(f"{prefix}{name}: unknown key; {remedy}")
+            if field.encode_name in tidied:
+                raise InputError(f"{prefix}{field.encode_name} is given twice; remove one")
+            tidied[field.encode_name] = self.tidy(item, field.type, prefix + field.encode_name)
+        return {name: item for name, item in tidied.items() if item is not None}
+
+
+def _keys(kind: types.Type, prefix: str = "") -> Iterator[str]:
+    """Every key that a document of this type can have."""
+    match kind:
+        case types.UnionType():
+            for member in kind.types:
+                yield from _keys(member, prefix)
+        case types.CollectionType():
+            yield from _keys(kind.item_type, f"{prefix.rstrip('.')}[].")
+        case types.StructType():
+            for field in kind.fields:
+                yield prefix + field.encode_name
+                yield from _keys(field.type, f"{prefix}{field.encode_name}.")
 
 
 def _check_choice(value: object, choices: list[object], key: str) -> None:

@@ -1,161 +1,174 @@
-"""Every setting of the agent, declared once: its type, default, flag, variable and help."""
+"""Every setting of the agent, declared once: its type, default, help, config key and names."""
 
-import typing
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-import msgspec
+from gpulet.config.options import Group, declare, options_of
+from gpulet.config.sections import Resources, Sharing
 
-from gpulet.errors import InputError, suggest
+ListStrategy = Literal["native", "envvar", "volume-mounts", "cdi-annotations", "cdi-cri"]
 
-TRUTH_VALUES = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
-
-
-@dataclass(frozen=True)
-class Option:
-    flags: str
-    variables: str
-    metavar: str
-    help: str
+AGENT = Group("agent")
+CONFIG = Group("config file")
+DRIVER = Group("driver")
+DEVICES = Group("devices")
+NODE = Group("node labels")
+GKE = Group("GKE mode, which any of these turns on")
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    nvidia_driver_root: Annotated[
-        str | None,
-        Option(
-            "nvidia-driver-root driver-root",
-            "NVIDIA_DRIVER_ROOT",
-            "DIR",
-            "The driver's root on the host. With no root given, the agent finds it.",
-        ),
-    ] = None
-    container_driver_root: Annotated[
-        str | None,
-        Option(
-            "container-driver-root driver-root-ctr-path",
-            "CONTAINER_DRIVER_ROOT DRIVER_ROOT_CTR_PATH",
-            "DIR",
-            "The driver's root as the agent sees it.",
-        ),
-    ] = None
-    host_root: Annotated[
-        str,
-        Option("host-root", "GPULET_HOST_ROOT", "DIR", "The host's / as the agent sees it."),
-    ] = "/"
-    device_list_strategy: Annotated[
-        Literal["native"],
-        Option(
-            "device-list-strategy",
-            "DEVICE_LIST_STRATEGY",
-            "STRATEGY",
-            "How a container is given its GPUs.",
-        ),
-    ] = "native"
-    fail_on_init_error: Annotated[
-        bool,
-        Option(
-            "fail-on-init-error",
-            "FAIL_ON_INIT_ERROR",
-            "BOOL",
-            "Exit if the driver is unusable at start, instead of waiting for it.",
-        ),
-    ] = False
-    kubelet_socket: Annotated[
-        str,
-        Option(
-            "kubelet-socket",
-            "KUBELET_SOCKET",
-            "PATH",
-            "The kubelet's registration socket. The agent's own sockets go beside it.",
-        ),
-    ] = "/var/lib/kubelet/device-plugins/kubelet.sock"
-    pod_resources_socket: Annotated[
-        str,
-        Option(
-            "pod-resources-socket",
-            "POD_RESOURCES_SOCKET",
-            "PATH",
-            "The kubelet's pod resources socket.",
-        ),
-    ] = "/var/lib/kubelet/pod-resources/kubelet.sock"
-    state_dir: Annotated[
-        str,
-        Option(
-            "state-dir",
-            "GPULET_STATE_DIR",
-            "DIR",
-            "The agent's state folder: the same path on the host and in the agent's pod.",
-        ),
-    ] = "/var/lib/gpulet"
-    http_address: Annotated[
-        str,
-        Option(
-            "http-address",
-            "GPULET_HTTP_ADDRESS",
-            "HOST:PORT",
-            "Where the read-only HTTP endpoints listen.",
-        ),
-    ] = ":9400"
-    simulate: Annotated[
-        str | None,
-        Option(
-            "simulate",
-            "GPULET_SIMULATE",
-            "PROFILE",
-            "Use a built-in node or a snapshot file in place of the driver.",
-        ),
-    ] = None
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    state_dir: str = AGENT(
+        "/var/lib/gpulet", "The state folder: the same path on the host and in the agent's pod.",
+        names="GPULET_STATE_DIR")
+    http_address: str = AGENT(
+        ":9400", "Where the read-only HTTP endpoints listen.", names="GPULET_HTTP_ADDRESS")
+    kubelet_socket: str = AGENT(
+        "/var/lib/kubelet/device-plugins/kubelet.sock",
+        "The kubelet's registration socket. The agent's own sockets go beside it.")
+    pod_resources_socket: str = AGENT(
+        "/var/lib/kubelet/pod-resources/kubelet.sock", "The kubelet's pod resources socket.")
+    node_name: str | None = AGENT(None, "This node's name in the cluster.")
+    kubeconfig: str | None = AGENT(None, "Credentials, in place of the pod's service account.")
+    simulate: str | None = AGENT(
+        None, "A built-in node or a snapshot file to use in place of the driver.",
+        names="GPULET_SIMULATE")
+
+    config_file: str | None = CONFIG(
+        None, "The config file, in YAML or JSON.", names="CONFIG_FILE GFD_CONFIG_FILE")
+    config_file_srcdir: str | None = CONFIG(
+        None, "A folder of config files, of which the node's label picks one.")
+    node_label: str = CONFIG("nvidia.com/device-plugin.config", "The label that picks the file.")
+    default_config: str | None = CONFIG(None, "The file for a node without that label.")
+    fallback_strategies: tuple[Literal["named", "single", "empty"], ...] = CONFIG(
+        ("named", "single"), "Failing that: the file named default, the only file, or none.")
+
+    nvidia_driver_root: str | None = DRIVER(
+        None, "The driver's root on the host. With no root given, the agent finds it.",
+        "flags.nvidiaDriverRoot", "--driver-root")
+    container_driver_root: str | None = DRIVER(
+        None, "The driver's root as the agent sees it.", "flags.plugin.containerDriverRoot",
+        "--driver-root-ctr-path DRIVER_ROOT_CTR_PATH CONTAINER_DRIVER_ROOT")
+    nvidia_dev_root: str | None = DRIVER(
+        None, "The folder on the host whose dev/ holds the device nodes.",
+        "flags.nvidiaDevRoot", "--dev-root")
+    host_root: str = DRIVER("/", "The host's / as the agent sees it.", names="GPULET_HOST_ROOT")
+    device_discovery_strategy: Literal["auto", "nvml", "tegra", "vfio"] = DRIVER(
+        "auto", "Which kind of driver to look for.", "flags.deviceDiscoveryStrategy")
+    fail_on_init_error: bool = DRIVER(
+        False, "Exit if the driver is unusable at start, instead of waiting for it.",
+        "flags.failOnInitError", "FAIL_ON_INIT_ERROR GFD_FAIL_ON_INIT_ERROR")
+
+    mig_strategy: Literal["none", "single", "mixed"] = DEVICES(
+        "none", "How MIG devices are offered.", "flags.migStrategy",
+        "MIG_STRATEGY GFD_MIG_STRATEGY")
+    device_list_strategy: tuple[ListStrategy, ...] = DEVICES(
+        ("native",), "How a container is given its devices.", "flags.plugin.deviceListStrategy")
+    device_id_strategy: Literal["uuid", "index"] = DEVICES(
+        "uuid", "How a reply names a device.", "flags.plugin.deviceIDStrategy")
+    pass_device_specs: bool = DEVICES(
+        False, "Add device nodes to replies that NVIDIA's runtime acts on.",
+        "flags.plugin.passDeviceSpecs")
+    shared_devices_allocation_policy: Literal["distributed", "packed"] = DEVICES(
+        "distributed", "Whether a pod's replica comes from the least or the most used GPU.",
+        "flags.plugin.sharedDevicesAllocationPolicy")
+    cdi_annotation_prefix: str = DEVICES(
+        "cdi.k8s.io/", "The prefix of CDI annotations.", "flags.plugin.cdiAnnotationPrefix")
+    cdi_spec_dir: str = DEVICES(
+        "/var/run/cdi", "The runtime's CDI folder, as the agent sees it.",
+        names="GPULET_CDI_SPEC_DIR")
+    gds_enabled: bool = DEVICES(False, "Give containers GPUDirect Storage.", "flags.gdsEnabled")
+    mofed_enabled: bool = DEVICES(False, "Give containers InfiniBand.", "flags.mofedEnabled")
+    gdrcopy_enabled: bool = DEVICES(False, "Give containers GDRCopy.", "flags.gdrcopyEnabled")
+    imex_channel_ids: tuple[int, ...] = DEVICES(
+        (), "The IMEX channels to give containers.", "imex.channelIDs")
+    imex_required: bool = DEVICES(
+        False, "Withhold the GPUs while one of those channels is missing.", "imex.required")
+    mps_root: str = DEVICES(
+        "/run/nvidia/mps", "The folder on the host for MPS pipes and logs.", "flags.mpsRoot")
+
+    startup_taint: str = NODE(
+        "gpulet.io/not-ready", "The key of the taint to lift once GPUs are allocatable.",
+        "startupTaint", "GPULET_STARTUP_TAINT")
+    no_timestamp: bool = NODE(
+        False, "Leave out the gfd.timestamp label.", "flags.gfd.noTimestamp", "GFD_NO_TIMESTAMP")
+    machine_type_file: str = NODE(
+        "/sys/class/dmi/id/product_name", "The source of the gpu.machine label.",
+        "flags.gfd.machineTypeFile", "GFD_MACHINE_TYPE_FILE")
+    output_file: str | None = NODE(
+        None, "Also write the labels to this file, for Node Feature Discovery.",
+        "flags.gfd.outputFile", "--output -o GFD_OUTPUT_FILE")
+    use_node_feature_api: bool = NODE(
+        True, "If false, write that file to Node Feature Discovery's usual folder.",
+        "flags.useNodeFeatureAPI", "GFD_USE_NODE_FEATURE_API USE_NODE_FEATURE_API")
+
+    gke: bool = GKE(False, "Behave as GKE's device plugin does.", names="GPULET_GKE")
+    gpu_config: str = GKE("/etc/nvidia/gpu_config.json", "GKE's config file.", names="-")
+    host_path: str = GKE("/home/kubernetes/bin/nvidia", "The driver on the host.", names="-")
+    container_path: str = GKE("/usr/local/nvidia", "Where containers see it.", names="-")
+    host_vulkan_icd_path: str = GKE(
+        "/home/kubernetes/bin/nvidia/vulkan/icd.d", "Vulkan's manifests on the host.", names="-")
+    container_vulkan_icd_path: str = GKE(
+        "/etc/vulkan/icd.d", "Where containers see them.", names="-")
+    plugin_directory: str = GKE(
+        "/device-plugin", "The kubelet's socket folder, if it is mounted here.", names="-")
+    publish_driver_version: bool = GKE(
+        False, "Annotate the Node with the driver's version.", names="-")
+
+    resources: Resources = Resources()
+    sharing: Sharing = Sharing()
+    partition_size: str | None = None
+    """The one MIG profile that every GPU must have."""
+    notes: tuple[str, ...] = ()
+    """What was given but has no effect, and why."""
 
 
-@dataclass(frozen=True)
-class Setting:
-    """One field of `Settings`, taken apart."""
+SETTINGS = options_of(Settings)
 
-    name: str
-    type: Any
-    default: object
-    option: Option
+NO_HOOKS = "gpulet's CDI specs have no hooks"
+ONE_PROCESS = "the agent follows the node's label itself"
+FEW_REQUESTS = "the agent only writes to the API server when something changes"
+NO_OBJECT = "labels go straight to the Node"
+ONE_LOG = "the agent has one log, on standard error"
 
-    @property
-    def flags(self) -> list[str]:
-        return [f"--{name}" for name in self.option.flags.split()]
-
-    @property
-    def variables(self) -> list[str]:
-        return self.option.variables.split()
-
-    def parse(self, text: str, source: str) -> object:
-        choices: Mapping[str, object]
-        if self.type is bool:
-            choices, text = TRUTH_VALUES, text.lower()
-        elif typing.get_origin(self.type) is Literal:
-            choices = {choice: choice for choice in typing.get_args(self.type)}
-        else:
-            return text
-        if text not in choices:
-            raise InputError(f"{source}: {text!r} is not a valid value; {suggest(text, choices)}")
-        return choices[text]
-
-
-SETTINGS = {
-    field.name: Setting(field.name, field.type.__origin__, field.default, *field.type.__metadata__)
-    for field in msgspec.structs.fields(Settings)
+# Settings of NVIDIA's and GKE's programs that mean nothing here. Their help says why.
+IGNORED = {
+    name: declare(name, kind, None, why, "ignored", key, names)
+    for name, kind, why, key, names in [
+        ("nvidia_cdi_hook_path", str, NO_HOOKS, "flags.plugin.nvidiaCTKPath",
+         "--nvidia-ctk-path NVIDIA_CDI_HOOK_PATH NVIDIA_CTK_PATH"),
+        ("cdi_feature_flags", str, NO_HOOKS, None, ""),
+        ("cdi_disable_hooks", str, NO_HOOKS, None, ""),
+        ("oneshot", bool, "the agent keeps the labels current", "flags.gfd.oneshot",
+         "GFD_ONESHOT ONESHOT"),
+        ("sleep_interval", str | int, "labels are written as soon as they change",
+         "flags.gfd.sleepInterval", "GFD_SLEEP_INTERVAL"),
+        ("namespace", str, NO_OBJECT, None, ""),
+        ("pod_name", str, NO_OBJECT, None, ""),
+        ("kube_api_qps", str, FEW_REQUESTS, None, ""),
+        ("kube_api_burst", str, FEW_REQUESTS, None, ""),
+        ("config_file_dst", str, ONE_PROCESS, None, ""),
+        ("send_signal", bool, ONE_PROCESS, None, ""),
+        ("signal", str, ONE_PROCESS, None, ""),
+        ("process_to_signal", str, ONE_PROCESS, None, ""),
+        ("enable_health_monitoring", bool, "health is always monitored", None, "-"),
+        ("enable_container_gpu_metrics", bool, "the agent has no metrics", None, "-"),
+        ("gpu_metrics_port", str, "the agent has no metrics", None, "-"),
+        ("gpu_metrics_collection_interval", str, "the agent has no metrics", None, "-"),
+        ("gpu_fraction_divisor_file", str, "it changes no ID or reply", None, "-"),
+        ("logtostderr", bool, ONE_LOG, None, "-"),
+        ("alsologtostderr", bool, ONE_LOG, None, "-"),
+        ("stderrthreshold", str, ONE_LOG, None, "-"),
+        ("log_dir", str, ONE_LOG, None, "--log_dir -"),
+        ("vmodule", str, ONE_LOG, None, "-"),
+        ("v", str, ONE_LOG, None, "-"),
+    ]
 }
+# fmt: on
 
-
-def resolve_settings(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Settings:
-    """Resolves the settings that `flags` names: a flag beats a variable, which beats the default.
-
-    An empty value counts as unset.
-    """
-    values: dict[str, Any] = {}
-    for name, flag in flags.items():
-        setting = SETTINGS[name]
-        sources = {setting.flags[0]: flag}
-        sources |= {variable: environ.get(variable) for variable in setting.variables}
-        for source, text in sources.items():
-            if text:
-                values[name] = setting.parse(text, source)
-                break
-    return Settings(**values)
+OPTIONS = SETTINGS | IGNORED
+GKE_FLAGS = {name for name, option in SETTINGS.items() if option.group == GKE.title} | {
+    "enable_health_monitoring",
+    "enable_container_gpu_metrics",
+}

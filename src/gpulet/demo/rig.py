@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from gpulet.agent.control import fetch_status
-from gpulet.config.settings import SETTINGS
+from gpulet.config.settings import OPTIONS
 from gpulet.kubelet.stand_in import StandInKubelet
 from gpulet.model.status import Status
 from gpulet.sim.node import SimulatedNode
@@ -29,11 +29,13 @@ class Rig:
         self, *arguments: str, env: Mapping[str, str] | None = None
     ) -> subprocess.Popen[bytes]:
         """The caller's own settings and cluster credentials do not reach it."""
-        foreign = {name for setting in SETTINGS.values() for name in setting.variables}
-        foreign |= {"KUBECONFIG", "KUBERNETES_SERVICE_HOST", "NODE_NAME"}
+        foreign = {name for setting in OPTIONS.values() for name in setting.variables}
+        foreign |= {"KUBERNETES_SERVICE_HOST"}
         environment = {name: value for name, value in os.environ.items() if name not in foreign} | {
             "GPULET_STATE_DIR": str(self.state_dir),
             "GPULET_HTTP_ADDRESS": "127.0.0.1:0",
+            "GPULET_HOST_ROOT": str(self.folder),
+            "GPULET_CDI_SPEC_DIR": str(self.folder / "cdi"),
             "KUBELET_SOCKET": str(self.kubelet.socket),
             "POD_RESOURCES_SOCKET": str(self.kubelet.pod_resources_socket),
             **(env or {}),

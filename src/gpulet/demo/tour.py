@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from urllib.parse import unquote
 
 from gpulet.demo.rig import Rig, open_rig
 from gpulet.errors import GpuletError
@@ -68,7 +69,7 @@ async def _admit_pods(rig: Rig) -> None:
     print(f"  mounts     {len(reply.mounts)}, read-only, such as")
     for mount in reply.mounts:
         if mount.container_path.endswith(("gnu/libcuda.so.1", "nvidia-smi", "nvidia.icd")):
-            source = os.path.basename(os.path.realpath(mount.host_path))
+            source = unquote(os.path.realpath(mount.host_path)).rpartition("/")[2]
             print(f"             {mount.container_path} <- {source}")
 
 

@@ -75,13 +75,13 @@ class Machine:
     """The kind of driver to look for: auto, nvml, tegra or vfio."""
 
     def seen(self, host_path: str) -> str | None:
-        """Where the agent finds a file of the host's. `None` if it is not there."""
-        views = (
+        """Where the agent sees a file of the host. `None` if there is no such file."""
+        paths = (
             root.seen(os.path.relpath(host_path, root.on_host))
             for root in (self.driver_root, self.host)
             if root and Path(host_path).is_relative_to(root.on_host)
         )
-        return next(filter(os.path.exists, views), None)
+        return next(filter(os.path.exists, paths), None)
 
     def exists_on_host(self, path: str) -> bool:
         return self.seen(path) is not None

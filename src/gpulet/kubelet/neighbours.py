@@ -1,17 +1,18 @@
 """The other device plugins in the kubelet's socket folder, and which of them want our resource."""
 
 import contextlib
-import fnmatch
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpulet.system.files import list_if_present
 from gpulet.system.sockets import is_listening
 
-AGENT_SOCKET = re.compile(r"gpulet-[0-9a-f]{8}-[0-9a-f]+\.sock")
-GPU_PLUGIN_SOCKETS = ("nvidia.sock", "nvidiaGPU*.sock")  # NVIDIA's early releases, and GKE
+AGENT_SOCKET = re.compile(r"gpulet-[0-9a-f]{8}-([0-9a-f]+)\.sock")
+# NVIDIA's early releases, and GKE.
+GPU_RESOURCE_SOCKET = re.compile(r"nvidia(GPU.*)?\.sock")
+NVIDIA_SOCKET = re.compile(r"nvidia-(gpu|mig-).*\.sock")
 
 
 def socket_name(resource: str, started_at: float) -> str:
@@ -19,44 +20,60 @@ def socket_name(resource: str, started_at: float) -> str:
     return f"{_prefix(resource)}{int(started_at * 1000):011x}.sock"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Neighbours:
-    """The names of sockets."""
+    """The names of sockets. Those who serve the same GPUs count even under another resource."""
 
-    agents: frozenset[str]
-    """Other gpulet agents that serve the resource."""
-    rivals: frozenset[str]
-    """Plugins that are known by their socket's name to serve it."""
-    strangers: frozenset[str]
+    rivals: set[str] = field(default_factory=set)
+    """NVIDIA's and GKE's plugins."""
+    superiors: set[str] = field(default_factory=set)
+    """The rivals, and newer gpulet agents."""
+    same_resource: set[str] = field(default_factory=set)
+    strangers: set[str] = field(default_factory=set)
     """Other vendors' plugins, which may serve anything."""
-    dead: frozenset[str]
+    dead: set[str] = field(default_factory=set)
     """Nothing listens on these, or not yet."""
 
     @property
-    def contenders(self) -> frozenset[str]:
-        return self.agents | self.rivals
+    def contenders(self) -> set[str]:
+        return self.superiors | self.same_resource
 
 
 def look_around(kubelet_socket: Path, own_name: str, resource: str) -> Neighbours:
     """Also clears away the sockets that earlier agents left when they were killed."""
-    patterns = [f"nvidia-{resource.rpartition('/')[2]}.sock"]
-    patterns += GPU_PLUGIN_SOCKETS if resource == "nvidia.com/gpu" else ()
-    agents, rivals, strangers, dead = (set[str]() for _ in range(4))
-    for name in set(list_if_present(kubelet_socket.parent)) - {kubelet_socket.name, own_name}:
-        path = kubelet_socket.with_name(name)
-        is_agent = AGENT_SOCKET.fullmatch(name)
-        if not path.is_socket() or (is_agent and not name.startswith(_prefix(resource))):
+    found = Neighbours()
+    own_start = own_name.removeprefix(_prefix(resource)).removesuffix(".sock")
+    for name in list_if_present(kubelet_socket.parent):
+        path, agent = kubelet_socket.with_name(name), AGENT_SOCKET.fullmatch(name)
+        if path == kubelet_socket or (agent and agent[1] == own_start) or not path.is_socket():
             continue
         # Only connect: calling a plugin could take an event that was meant for the kubelet.
-        if is_listening(path):
-            is_rival = any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-            (agents if is_agent else rivals if is_rival else strangers).add(name)
-        elif is_agent and name < own_name:
-            with contextlib.suppress(OSError):
-                path.unlink()
+        if not is_listening(path):
+            found.dead.add(name)
+            if agent and agent[1] < own_start:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            continue
+        if _serves(name, resource):
+            found.same_resource.add(name)
+        if agent:
+            found.superiors |= {name} if agent[1] > own_start else set()
+        elif (
+            _serves(name, resource) or _serves(name, "nvidia.com/gpu") or NVIDIA_SOCKET.match(name)
+        ):
+            found.rivals.add(name)
+            found.superiors.add(name)
         else:
-            dead.add(name)
-    return Neighbours(*map(frozenset, (agents, rivals, strangers, dead)))
+            found.strangers.add(name)
+    return found
+
+
+def _serves(name: str, resource: str) -> bool:
+    return (
+        name.startswith(_prefix(resource))
+        or name == f"nvidia-{resource.rpartition('/')[2]}.sock"
+        or (resource == "nvidia.com/gpu" and GPU_RESOURCE_SOCKET.fullmatch(name) is not None)
+    )
 
 
 def _prefix(resource: str) -> str:

@@ -17,16 +17,18 @@ import grpc
 from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.kubelet.neighbours import Neighbours, look_around, socket_name
-from gpulet.kubelet.pod_resources import has_healthy_devices
-from gpulet.kubelet.service import OPTIONS, PluginService
+from gpulet.kubelet.pod_resources import healthy_ids
+from gpulet.kubelet.service import OPTIONS, PluginService, Voice
 from gpulet.model.offers import Offer
 from gpulet.model.status import PluginState, ResourceStatus
+from gpulet.system.files import file_revision
 from gpulet.system.logs import Notice
 from gpulet.system.tasks import Alarm
 
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 1.0
+AUDIT_SECONDS = 5
 FIRST_RETRY_SECONDS = 0.002
 REGISTER_DEADLINE_SECONDS = 10
 STREAM_DEADLINE_SECONDS = 10
@@ -54,8 +56,9 @@ class Plugin:
 
     def status(self) -> ResourceStatus:
         devices = self.service.offer.devices
-        healthy = sum(device.healthy for device in devices)
-        return ResourceStatus(self._resource, len(devices), healthy, self._state, self._reason)
+        capacity = sum(device.capacity for device in devices)
+        healthy = sum(device.capacity for device in devices if not device.withheld)
+        return ResourceStatus(self._resource, capacity, healthy, self._state, self._reason)
 
     async def run(self) -> None:
         try:
@@ -90,7 +93,9 @@ class Plugin:
         if not kubelet.exists():
             return self._wait(f"no kubelet at {kubelet}; start it, or correct --kubelet-socket")
         neighbours = self._look_around()
-        if reason := self._reason_to_stand_by(neighbours) or await self._unknown_rival(neighbours):
+        if reason := self._reason_to_stand_by(
+            neighbours, await self._is_served_by_stranger(neighbours)
+        ):
             await self._stop_serving()
             return self._wait(reason, PluginState.STANDING_BY)
         request = api.RegisterRequest(
@@ -99,7 +104,7 @@ class Plugin:
             resource_name=self._resource,
             options=OPTIONS,
         )
-        self.service.mute(False)
+        self.service.set_voice(Voice.FULL)
         try:
             if not (self._server and self._socket.exists()):
                 await self._stop_serving()
@@ -112,16 +117,18 @@ class Plugin:
             if error.unreachable:
                 return self._wait(f"the kubelet does not answer at {kubelet}; check that it runs")
             return self._wait(f"the kubelet refused the registration: {error}")
+        self._state, self._reason = PluginState.WAITING, "the kubelet is not watching yet"
         return True
 
     async def _stay_registered(self) -> str:
         """Returns why a new registration is needed."""
         deadline = time.monotonic() + STREAM_DEADLINE_SECONDS
-        kubelet = _identity(self._kubelet.registration)
-        was_watched = False
-        seen, audit_at = self._look_around(), math.inf
+        kubelet = file_revision(self._kubelet.registration)
+        was_watched = is_usurped = False
+        seen = self._look_around()
+        audit_at = time.monotonic() + CHECK_SECONDS if seen.strangers else math.inf
         while True:
-            if not self._socket.exists() or _identity(self._kubelet.registration) != kubelet:
+            if not self._socket.exists() or file_revision(self._kubelet.registration) != kubelet:
                 return "the kubelet restarted, or a socket was deleted"
             was_watched |= self.service.is_watched
             if not self.service.is_watched and (was_watched or time.monotonic() > deadline):
@@ -130,18 +137,24 @@ class Plugin:
             if seen.contenders - neighbours.contenders:
                 return "another plugin for this resource has left"
             if neighbours != seen:
-                # A stranger may have taken the resource and left. The kubelet needs a moment too.
+                # A stranger may have taken the resource, or left it. Give the kubelet a moment.
                 seen, audit_at = neighbours, time.monotonic() + QUIET_WAIT_SECONDS
-            elif time.monotonic() > audit_at:
-                audit_at = math.inf
-                if await self._is_dropped():
+            elif was_watched and time.monotonic() > audit_at:
+                audit_at = time.monotonic() + AUDIT_SECONDS if neighbours.strangers else math.inf
+                listed = await healthy_ids(self._kubelet.pod_resources, self._resource)
+                if listed == set() and (is_usurped or self._is_serving()):
                     return "the kubelet dropped this resource when another plugin left"
-            # Hanging up would make the kubelet drop the newcomer, so the stream only falls silent.
-            reason = self._reason_to_stand_by(neighbours)
-            self.service.mute(reason is not None)
-            if reason:
+                is_usurped = bool(
+                    listed and neighbours.strangers and not self.service.knows(listed)
+                )
+            if reason := self._reason_to_stand_by(neighbours, is_usurped):
+                # Hanging up would make the kubelet drop a newcomer that serves the same resource.
+                is_shared = is_usurped or neighbours.superiors & neighbours.same_resource
+                self.service.set_voice(Voice.SILENT if is_shared else Voice.EMPTY)
                 self._wait(reason, PluginState.STANDING_BY)
-            elif was_watched and self._state is not PluginState.REGISTERED:
+            elif self._state is PluginState.STANDING_BY:
+                return "the other plugin has left"
+            elif was_watched and self._state is PluginState.WAITING:
                 self._state, self._reason = PluginState.REGISTERED, None
                 self._notice.report(None)
                 log.info("%s: registered with the kubelet", self._resource)
@@ -150,26 +163,19 @@ class Plugin:
     def _look_around(self) -> Neighbours:
         return look_around(self._kubelet.registration, self._socket.name, self._resource)
 
-    def _reason_to_stand_by(self, neighbours: Neighbours) -> str | None:
-        if neighbours.rivals:
-            return _rival_remedy(neighbours.rivals)
-        if any(name > self._socket.name for name in neighbours.agents):
-            return "a newer gpulet agent serves it"
-        return None
+    def _reason_to_stand_by(self, neighbours: Neighbours, is_usurped: bool) -> str | None:
+        if neighbours.rivals or is_usurped:
+            return _rival_remedy(neighbours.rivals or neighbours.strangers)
+        return "a newer gpulet agent serves it" if neighbours.superiors else None
 
-    async def _unknown_rival(self, neighbours: Neighbours) -> str | None:
-        """Someone serves the resource if the kubelet has healthy devices that are not gpulet's."""
-        may_have_rival = neighbours.strangers and not neighbours.agents
-        if may_have_rival and await has_healthy_devices(
-            self._kubelet.pod_resources, self._resource
-        ):
-            return _rival_remedy(neighbours.strangers)
-        return None
-
-    async def _is_dropped(self) -> bool:
-        if self._state is not PluginState.REGISTERED or not self.status().healthy:
+    async def _is_served_by_stranger(self, neighbours: Neighbours) -> bool:
+        """Before registering: the kubelet has healthy devices only while a plugin serves them."""
+        if neighbours.same_resource or not neighbours.strangers:
             return False
-        return await has_healthy_devices(self._kubelet.pod_resources, self._resource) is False
+        return bool(await healthy_ids(self._kubelet.pod_resources, self._resource))
+
+    def _is_serving(self) -> bool:
+        return self._state is PluginState.REGISTERED and self.status().healthy > 0
 
     def _wait(self, reason: str, state: PluginState = PluginState.WAITING) -> bool:
         self._state, self._reason = state, reason
@@ -185,18 +191,10 @@ class Plugin:
             self._socket.unlink(missing_ok=True)
 
 
-def _rival_remedy(sockets: frozenset[str]) -> str:
+def _rival_remedy(sockets: set[str]) -> str:
     return (
-        f"another device plugin serves it ({' or '.join(sorted(sockets))}); remove that plugin "
-        "from this node and gpulet takes over (GKE: set the node pool label "
+        f"another device plugin serves these GPUs ({' or '.join(sorted(sockets))}); remove "
+        "that plugin from this node and gpulet takes over (GKE: set the node pool label "
         "gke-no-default-nvidia-gpu-device-plugin=true; Bottlerocket: set "
         "settings.kubelet-device-plugins.nvidia.enabled=false)"
     )
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns

@@ -15,6 +15,8 @@ from gpulet.system.tasks import Alarm, supervise
 
 log = logging.getLogger(__name__)
 
+FAREWELL_SECONDS = 0.05
+
 
 class Plugins:
     def __init__(self, sockets: KubeletSockets) -> None:
@@ -32,7 +34,15 @@ class Plugins:
             plugin = earlier.get(offer.resource) or Plugin(offer, self._sockets, self._started_at)
             plugin.service.update(offer)
             self._plugins[offer.resource] = plugin
-        self._alarm.ring()
+        for resource in earlier.keys() - self._plugins.keys():
+            # A plugin that only hangs up leaves its capacity on the Node for five minutes.
+            earlier[resource].service.update(Offer(resource, ()))
+        if earlier != self._plugins:
+            self._alarm.ring()
+
+    def repeat_listings(self) -> None:
+        for plugin in self._plugins.values():
+            plugin.service.repeat_listing()
 
     def statuses(self) -> tuple[ResourceStatus, ...]:
         return tuple(plugin.status() for plugin in self._plugins.values())
@@ -43,6 +53,7 @@ class Plugins:
             running: dict[Plugin, asyncio.Task[None]] = {}
             while True:
                 for plugin in running.keys() - self._plugins.values():
+                    await asyncio.sleep(FAREWELL_SECONDS)
                     task = running.pop(plugin)
                     task.cancel()
                     await asyncio.wait([task])

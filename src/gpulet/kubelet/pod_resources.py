@@ -1,19 +1,40 @@
 """What the kubelet itself says about the node's devices."""
 
 from pathlib import Path
+from typing import Any
 
 from gpulet.kubelet import rpc
-from gpulet.kubelet.api import pod_resources_pb2 as pods
+from gpulet.model.offers import Holding
 
 DEADLINE_SECONDS = 1
 
 
-async def has_healthy_devices(socket: Path, resource: str) -> bool | None:
-    """True only while some plugin is connected for the resource. `None` if there is no telling."""
+async def healthy_ids(socket: Path, resource: str) -> set[str] | None:
+    """Empty unless some plugin is connected for the resource. `None` if there is no telling."""
+    reply = await _ask(socket, rpc.GET_ALLOCATABLE)
+    if reply is None:
+        return None
+    entries = (entry for entry in reply.devices if entry.resource_name == resource)
+    return {device_id for entry in entries for device_id in entry.device_ids}
+
+
+async def list_holdings(socket: Path) -> list[Holding] | None:
+    reply = await _ask(socket, rpc.LIST_POD_RESOURCES)
+    if reply is None:
+        return None
+    holdings = (
+        Holding(devices.resource_name, device_id, pod.namespace, pod.name, container.name)
+        for pod in reply.pod_resources
+        for container in pod.containers
+        for devices in container.devices
+        for device_id in devices.device_ids
+    )
+    return list(dict.fromkeys(holdings))  # A device is listed once for each of its NUMA nodes.
+
+
+async def _ask(socket: Path, method: rpc.Method[Any, rpc.Reply]) -> rpc.Reply | None:
     try:
         async with rpc.connect(socket) as channel:
-            request = pods.AllocatableResourcesRequest()
-            reply = await rpc.GET_ALLOCATABLE.call(channel, request, DEADLINE_SECONDS)
+            return await method.call(channel, method.request(), DEADLINE_SECONDS)
     except rpc.CallFailed:
         return None
-    return any(entry.resource_name == resource and entry.device_ids for entry in reply.devices)

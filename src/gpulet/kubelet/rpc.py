@@ -70,6 +70,9 @@ GET_ALLOCATABLE = Method(
     pods.AllocatableResourcesRequest,
     pods.AllocatableResourcesResponse,
 )
+LIST_POD_RESOURCES = Method(
+    "/v1.PodResourcesLister/List", pods.ListPodResourcesRequest, pods.ListPodResourcesResponse
+)
 
 Handlers = Mapping[Method[Any, Any], Callable[..., Any]]
 

@@ -1,6 +1,7 @@
 """The device plugin's methods for one resource, answered from memory."""
 
 import asyncio
+import enum
 import logging
 from collections.abc import Callable
 
@@ -15,6 +16,15 @@ from gpulet.policy.allocation import Allocator, Refusal
 log = logging.getLogger(__name__)
 
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+NO_DEVICES = api.ListAndWatchResponse()
+
+
+class Voice(enum.Enum):
+    """What the stream says. The kubelet believes whichever stream of a resource spoke last."""
+
+    FULL = enum.auto()
+    EMPTY = enum.auto()
+    SILENT = enum.auto()
 
 
 class Tables:
@@ -24,14 +34,16 @@ class Tables:
         self.offer = offer
         self.allocator = Allocator(offer)
         common = api.ContainerAllocateResponse()
-        _render(offer.edits, common)
+        _render(offer.delivery.common, common)
         self.common_reply = common.SerializeToString()
         self.listing = api.ListAndWatchResponse()
         for device in offer.devices:
-            health = "Healthy" if device.healthy else "Unhealthy"
-            listed = self.listing.devices.add(ID=device.id, health=health)
+            model = api.Device(health="Unhealthy" if device.withheld else "Healthy")
             if device.numa_node is not None:
-                listed.topology.nodes.add(ID=device.numa_node)
+                model.topology.nodes.add(ID=device.numa_node)
+            for name in offer.ids_of(device):
+                model.ID = name
+                self.listing.devices.append(model)
 
 
 class PluginService:
@@ -39,7 +51,8 @@ class PluginService:
         self._tables = Tables(offer)
         self._on_stream_change = on_stream_change
         self._updates: set[asyncio.Event] = set()
-        self._muted = False
+        self._voice = Voice.FULL
+        self._repeats = 0
 
     @property
     def offer(self) -> Offer:
@@ -49,15 +62,25 @@ class PluginService:
     def is_watched(self) -> bool:
         return bool(self._updates)
 
+    def knows(self, device_ids: set[str]) -> bool:
+        return not device_ids.isdisjoint(device.ID for device in self._tables.listing.devices)
+
     def update(self, offer: Offer) -> None:
         if offer != self.offer:
             self._tables = Tables(offer)
-            for update in self._updates:
-                update.set()
+            self._wake_streams()
 
-    def mute(self, muted: bool) -> None:
-        """The kubelet believes whichever stream spoke last, even one that was superseded."""
-        self._muted = muted
+    def set_voice(self, voice: Voice) -> None:
+        self._voice = voice
+        self._wake_streams()
+
+    def repeat_listing(self) -> None:
+        self._repeats += 1
+        self._wake_streams()
+
+    def _wake_streams(self) -> None:
+        for update in self._updates:
+            update.set()
 
     def handlers(self) -> rpc.Handlers:
         return {
@@ -81,10 +104,11 @@ class PluginService:
         sent = None
         try:
             while True:
-                # Each message makes the kubelet rewrite its checkpoint, so none is sent twice.
-                if not self._muted and self._tables.listing != sent:
-                    sent = self._tables.listing
-                    await context.write(sent)
+                listing = self._tables.listing if self._voice is Voice.FULL else NO_DEVICES
+                # Each message makes the kubelet rewrite its checkpoint, so none is sent unasked.
+                if self._voice is not Voice.SILENT and (listing, self._repeats) != sent:
+                    sent = (listing, self._repeats)
+                    await context.write(listing)
                 await update.wait()
                 update.clear()
         finally:
@@ -138,3 +162,7 @@ def _render(edits: ContainerEdits, reply: api.ContainerAllocateResponse) -> None
         )
     for name, value in edits.env.items():
         reply.envs[name] = value
+    for name, value in edits.annotations.items():
+        reply.annotations[name] = value
+    for name in edits.cdi_devices:
+        reply.cdi_devices.add(name=name)

@@ -46,7 +46,10 @@ class StandInKubelet:
             for stale in socket.parent.glob("*.sock"):
                 stale.unlink(missing_ok=True)
         self._servers = [
-            await rpc.serve(self.pod_resources_socket, {rpc.GET_ALLOCATABLE: self._allocatable}),
+            await rpc.serve(
+                self.pod_resources_socket,
+                {rpc.GET_ALLOCATABLE: self._allocatable, rpc.LIST_POD_RESOURCES: self._list_pods},
+            ),
             await rpc.serve(self.socket, {rpc.REGISTER: self._register}),
         ]
 
@@ -130,4 +133,12 @@ class StandInKubelet:
         response = pods.AllocatableResourcesResponse()
         for resource in self.devices:
             response.devices.add(resource_name=resource, device_ids=self.healthy(resource))
+        return response
+
+    async def _list_pods(self, *_: object) -> pods.ListPodResourcesResponse:
+        response = pods.ListPodResourcesResponse()
+        for name, admission in self.pods.items():
+            pod = response.pod_resources.add(name=name, namespace="default")
+            container = pod.containers.add(name="main")
+            container.devices.add(resource_name=admission.resource, device_ids=admission.device_ids)
         return response

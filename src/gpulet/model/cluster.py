@@ -17,6 +17,8 @@ class NodeState(Value, frozen=True):
     view: NodeView = NodeView()
     taints: tuple[dict[str, Any], ...] = ()
     """As the API server gave them, since a patch must send the whole list back."""
+    allocatable: frozenset[str] = frozenset()
+    """The resources of which the scheduler sees any."""
 
 
 class NodeWishes(Value, frozen=True):
@@ -24,6 +26,8 @@ class NodeWishes(Value, frozen=True):
     """Every feature label that the Node should have. `None` leaves them as they are."""
     annotations: dict[str, str] = {}
     taint_to_lift: str | None = None
+    serving: frozenset[str] = frozenset()
+    """The taint stays until the Node shows these, or an autoscaler would see it as useless."""
 
 
 class PodName(Value, frozen=True):

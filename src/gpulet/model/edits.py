@@ -13,11 +13,27 @@ class Mount(Value, frozen=True):
     host_path: str
     read_only: bool = True
 
+    @property
+    def options(self) -> list[str]:
+        return ["ro" if self.read_only else "rw", "nosuid", "nodev", "rbind", "rprivate"]
+
 
 class ContainerEdits(Value, frozen=True):
     nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[Mount, ...] = ()
     env: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    cdi_devices: tuple[str, ...] = ()
+
+    def __add__(self, other: "ContainerEdits") -> "ContainerEdits":
+        """Where both set a variable or annotation, `other` wins."""
+        return ContainerEdits(
+            self.nodes + other.nodes,
+            self.mounts + other.mounts,
+            self.env | other.env,
+            self.annotations | other.annotations,
+            self.cdi_devices + other.cdi_devices,
+        )
 
 
 class LinkFolder(Value, frozen=True):

@@ -1,10 +1,13 @@
 """Answers the kubelet's two questions about an offer: which devices, and what they need."""
 
+import collections
 from collections.abc import Iterable, Sequence
 
 from gpulet.model.edits import ContainerEdits
-from gpulet.model.offers import Offer
+from gpulet.model.offers import Device, Offer, Shares, SharingStrategy
+from gpulet.policy.delivery import CDI_VENDOR, VISIBLE_DEVICES, request_mount
 from gpulet.policy.placement import Placer
+from gpulet.policy.replicas import ReplicaPicker
 
 
 class Refusal(Exception):
@@ -16,24 +19,79 @@ class Allocator:
 
     def __init__(self, offer: Offer) -> None:
         self._offer = offer
-        self._positions = {device.id: position for position, device in enumerate(offer.devices)}
-        self._placer = Placer(offer.link_scores)
+        self._positions = {
+            name: at for at, device in enumerate(offer.devices) for name in offer.ids_of(device)
+        }
+        self._chooser = (
+            Placer(offer.link_scores)
+            if offer.link_scores
+            else ReplicaPicker(offer, self._positions)
+        )
 
     def prefer(self, available: Iterable[str], required: Sequence[str], size: int) -> list[str]:
         """Never fails: an error here would fail the pod, while a poor answer is harmless."""
         known = self._positions
-        strangers = [name for name in dict.fromkeys(required) if name not in known]
-        chosen = self._placer.choose(
-            [known[name] for name in available if name in known],
-            [known[name] for name in required if name in known],
-            size - len(strangers),
-        )
-        return strangers + [self._offer.devices[position].id for position in chosen]
+        fixed = list(dict.fromkeys(required))
+        ours = [name for name in fixed if name in known]
+        size -= len(fixed) - len(ours)
+        if isinstance(self._chooser, ReplicaPicker):
+            return fixed + self._chooser.choose(available, ours, size)
+        free = [known[name] for name in available if name in known]
+        chosen = self._chooser.choose(free, [known[name] for name in ours], size)
+        return list(dict.fromkeys(fixed + [self._offer.devices[at].id for at in chosen]))
 
     def grant(self, device_ids: Sequence[str]) -> ContainerEdits:
-        """What these devices need on top of the offer's own edits."""
-        if unknown := [name for name in device_ids if name not in self._positions]:
-            raise Refusal(f"{self._offer.resource} has no device {', '.join(unknown)} on this node")
-        positions = sorted({self._positions[name] for name in device_ids})
-        devices = self._offer.devices
-        return ContainerEdits(nodes=tuple(n for at in positions for n in devices[at].nodes))
+        """What these devices need on top of what every container of the offer gets."""
+        offer, delivery = self._offer, self._offer.delivery
+        try:
+            counts = collections.Counter(map(self._positions.__getitem__, set(device_ids)))
+        except KeyError:
+            unknown = ", ".join(name for name in device_ids if name not in self._positions)
+            raise Refusal(f"{offer.resource} has no device {unknown} on this node") from None
+        granted = [(offer.devices[at], counts[at]) for at in sorted(counts)]
+        devices = [device for device, _ in granted]
+        if counts.total() > 1 and any(d.shares and d.shares.one_per_container for d in devices):
+            raise Refusal(
+                f"{offer.resource} is shared, and this node gives a container only one share "
+                f"(failRequestsGreaterThanOne); ask for 1, not {counts.total()}"
+            )
+
+        nodes = dict.fromkeys(node for device in devices for node in device.nodes)
+        names = [device.index if delivery.name_by_index else device.uuid for device in devices]
+        cdi_names = (*(f"{CDI_VENDOR}/gpu={name}" for name in names), *delivery.cdi_extras)
+        annotation = delivery.cdi_annotation
+        edits = ContainerEdits(
+            nodes=tuple(nodes) if delivery.pass_nodes else (),
+            mounts=tuple(map(request_mount, names)) if delivery.as_mounts else (),
+            env={VISIBLE_DEVICES: ",".join(names)} if delivery.as_variable else {},
+            annotations={annotation: ",".join(cdi_names)} if annotation else {},
+            cdi_devices=cdi_names if delivery.as_cdi_devices else (),
+        )
+        by_mps = [
+            (device, device.shares, count)
+            for device, count in granted
+            if device.shares and device.shares.strategy is SharingStrategy.MPS
+        ]
+        if by_mps and len(by_mps) < len(granted):
+            raise Refusal(
+                f"{offer.resource} mixes MPS shares with whole GPUs, which one container cannot "
+                "use together; give the shared ones a name of their own with `rename`"
+            )
+        return edits + self._mps_edits(by_mps) if by_mps else edits
+
+    def _mps_edits(self, granted: list[tuple[Device, Shares, int]]) -> ContainerEdits:
+        mounts = self._offer.delivery.mps_mounts
+        threads = min(100 * count // shares.replicas for _, shares, count in granted)
+        env = {
+            "CUDA_MPS_PIPE_DIRECTORY": mounts[0].container_path,
+            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(threads),
+        }
+        # A container's only GPU is its device 0. Among several, only a UUID is certain.
+        limits = [
+            f"{device.uuid if len(granted) > 1 else 0}={count * shares.memory_bytes >> 20}M"
+            for device, shares, count in granted
+            if shares.memory_bytes
+        ]
+        if limits:
+            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(limits)
+        return ContainerEdits(mounts=mounts, env=env)

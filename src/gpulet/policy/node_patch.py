@@ -22,7 +22,7 @@ def node_patch(node: NodeState, wishes: NodeWishes) -> dict[str, Any] | None:
     metadata = {field: change for field, change in changes.items() if change}
     patch: dict[str, Any] = {"metadata": {"resourceVersion": node.resource_version, **metadata}}
     taints = [taint for taint in node.taints if taint["key"] != wishes.taint_to_lift]
-    if len(taints) < len(node.taints):
+    if len(taints) < len(node.taints) and wishes.serving <= node.allocatable:
         patch["spec"] = {"taints": taints}
     return patch if metadata or "spec" in patch else None
 

@@ -1,38 +1,55 @@
-"""Turns the inventory and its health into what the kubelet is offered."""
+"""Turns the inventory and the config into offers."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
-from gpulet.model.edits import ContainerEdits
-from gpulet.model.hardware import Gpu, Inventory, Link, PcieLevel, Platform
-from gpulet.model.offers import Device, Offer
-
-GPU_RESOURCE = "nvidia.com/gpu"
+from gpulet.config.sections import MAX_IDS_PER_RESOURCE
+from gpulet.config.settings import Settings
+from gpulet.model.hardware import Gpu, Inventory, Link, PcieLevel
+from gpulet.model.offers import Device, Offer, Plan
+from gpulet.policy.resources import list_devices
+from gpulet.policy.sharing import Sharer
 
 PCIE_SCORES = {level: 60 - level.nvml_level for level in PcieLevel}
 NVLINK_SCORE = 100
-
-# These platforms have one set of device nodes for all their GPUs, so they can only be given whole.
-WHOLE_PLATFORM_IDS = {Platform.WSL2: "all", Platform.TEGRA: "tegra"}
+NVIDIA_SEPARATOR, GKE_SEPARATOR = "::", "/vgpu"
 
 
-def build_offers(
-    inventory: Inventory, unhealthy: Collection[str], edits: ContainerEdits
-) -> tuple[Offer, ...]:
-    """`unhealthy` holds UUIDs, and `edits` give a container the driver."""
-    gpus = inventory.gpus
-    if inventory.driver is None or not gpus:
+def build_plan(inventory: Inventory, settings: Settings) -> Plan:
+    """Which devices go under which name. Their health and delivery are added later."""
+    if not inventory.gpus:
+        return Plan()
+    listing = list_devices(inventory, settings)
+    sharer = Sharer(inventory.gpus, settings)
+    resources = sharer.by_resource(listing.devices)
+    gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+    offers, errors = [], sharer.errors
+    for resource, devices in sorted(resources.items()):
+        if (count := sum(device.capacity for device in devices)) > MAX_IDS_PER_RESOURCE:
+            errors.append(
+                f"sharing: {resource} would have {count:,} device IDs, over the limit of "
+                f"{MAX_IDS_PER_RESOURCE:,}; use fewer replicas"
+            )
+            continue
+        offers.append(
+            Offer(
+                resource,
+                tuple(devices),
+                link_scores=_link_scores(devices, gpus),
+                replica_separator=GKE_SEPARATOR if settings.gke else NVIDIA_SEPARATOR,
+                pack=settings.shared_devices_allocation_policy == "packed",
+            )
+        )
+    notes = (*listing.notes, *sharer.notes)
+    return Plan(tuple(offers), frozenset(listing.excluded), listing.invalid, notes, tuple(errors))
+
+
+def _link_scores(devices: list[Device], gpus: Mapping[str, Gpu]) -> tuple[tuple[int, ...], ...]:
+    if any(device.shares or device.uuid not in gpus for device in devices):
         return ()
-    if whole_id := WHOLE_PLATFORM_IDS.get(inventory.driver.platform):
-        healthy = any(gpu.uuid not in unhealthy for gpu in gpus)
-        return (Offer(GPU_RESOURCE, (Device(whole_id, healthy, None, ()),), ((0,),), edits),)
-    devices = tuple(
-        Device(gpu.uuid, gpu.uuid not in unhealthy, gpu.numa_node, gpu.nodes) for gpu in gpus
+    return tuple(
+        tuple(_score(gpus[device.uuid].links.get(peer.uuid, Link())) for peer in devices)
+        for device in devices
     )
-    return (Offer(GPU_RESOURCE, devices, link_scores(gpus), edits),)
-
-
-def link_scores(gpus: tuple[Gpu, ...]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(_score(gpu.links.get(peer.uuid, Link())) for peer in gpus) for gpu in gpus)
 
 
 def _score(link: Link) -> int:

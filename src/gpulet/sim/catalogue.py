@@ -10,7 +10,6 @@ from gpulet.config.documents import read_document
 from gpulet.errors import InputError, suggest
 from gpulet.sim.mig_layout import initial_states
 from gpulet.sim.profile import Profile
-from gpulet.sim.snapshot import profile_of as profile_of
 
 BUILT_IN_DIR = Path(__file__).parent / "profiles"
 

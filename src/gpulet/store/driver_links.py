@@ -1,7 +1,8 @@
 """The stable mount sources that stored Allocate replies point at.
 
 The kubelet replays a reply whenever a container restarts, and containerd makes a folder of a
-mount source that is missing. So nothing here is ever deleted, and no link is left to dangle.
+mount source that is missing. So nothing here is ever deleted, and a link whose file is gone
+is pointed at an empty one.
 """
 
 import os
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpulet.model.edits import LinkFolder
-from gpulet.system.files import write_file, write_link
+from gpulet.system.files import file_revision, list_if_present, write_file, write_link
 
 LINKED_FOLDERS = ("lib", "files")
 
@@ -27,15 +28,18 @@ class DriverLinks:
             write_link(self.folder / name, target)
         self._retire(lambda name, _: name not in wanted.links)
 
+    def revision(self) -> object:
+        """Changes when an entry is added, replaced or deleted."""
+        return [file_revision(self.folder / name) for name in list_if_present(self.folder)]
+
     def retire_missing(self, exists_on_host: Callable[[str], bool]) -> None:
         """For when there is no driver to point at."""
-        self._retire(lambda _, target: not exists_on_host(target))
+        self._retire(lambda _, target: not (target and exists_on_host(target)))
 
     def _retire(self, is_obsolete: Callable[[str, str], bool]) -> None:
         for top in LINKED_FOLDERS:
-            for parent, folders, files in os.walk(self.folder / top):
-                for link in (Path(parent, name) for name in folders + files):
-                    name = str(link.relative_to(self.folder))
-                    if link.is_symlink() and is_obsolete(name, os.readlink(link)):
-                        write_file(self._empty, b"")
-                        write_link(link, str(self._empty))
+            for name in (f"{top}/{name}" for name in list_if_present(self.folder / top)):
+                link = self.folder / name
+                if is_obsolete(name, os.readlink(link) if link.is_symlink() else ""):
+                    write_file(self._empty, b"")
+                    write_link(link, str(self._empty))

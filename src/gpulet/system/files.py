@@ -42,6 +42,8 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{os.urandom(4).hex()}")
     try:
         yield temporary
+        if path.is_dir() and not path.is_symlink():
+            path.rmdir()  # A container runtime leaves an empty one where a mount source was missing.
         temporary.replace(path)
     except BaseException:
         temporary.unlink(missing_ok=True)
@@ -62,3 +64,12 @@ def list_if_present(path: str | Path) -> list[str]:
         return sorted(os.listdir(path))
     except OSError:
         return []
+
+
+def file_revision(path: str | Path) -> object:
+    """Differs whenever the file, or what a link to it leads to, may have changed."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size

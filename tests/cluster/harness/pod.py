@@ -11,14 +11,14 @@ GPU_RESOURCE = "nvidia.com/gpu"
 KUBELET_CHECKPOINT = Path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
 
 
-def pod_manifest(*, image="busybox", gpus=0, env=None, **container_fields):
+def pod_manifest(*, image="busybox", gpus=0, limits=None, env=None, **container_fields):
     """One container that idles. `container_fields` go into its spec as they are."""
     container = {
         "name": "main",
         "image": f"lab.test/{image}",
         "imagePullPolicy": "Never",
         "env": [{"name": name, "value": value} for name, value in (env or {}).items()],
-        "resources": {"limits": {GPU_RESOURCE: gpus} if gpus else {}},
+        "resources": {"limits": ({GPU_RESOURCE: gpus} if gpus else {}) | (limits or {})},
         **container_fields,
     }
     return {

@@ -1,0 +1,54 @@
+"""Knows which pods hold which devices."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpulet.kubelet.checkpoint import read_checkpoint
+from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.kubelet.pod_resources import list_holdings
+from gpulet.model.offers import Holding
+from gpulet.system.tasks import Alarm
+
+CHECK_SECONDS = 10
+EAGER_CHECK_SECONDS = 1
+
+
+class Holders:
+    def __init__(self, sockets: KubeletSockets, on_change: Callable[[], None]) -> None:
+        self._sockets = sockets
+        self._on_change = on_change
+        self._alarm = Alarm()
+        self._reading = asyncio.Lock()
+        self.holdings: tuple[Holding, ...] = ()
+        self.eager = False
+        """Set while a GPU waits for a pod to go."""
+
+    def set_eager(self, eager: bool) -> None:
+        if eager and not self.eager:
+            self._alarm.ring()
+        self.eager = eager
+
+    async def run(self) -> None:
+        while True:
+            await self._alarm.sleep(EAGER_CHECK_SECONDS if self.eager else CHECK_SECONDS)
+            await self.refresh()
+            await asyncio.sleep(EAGER_CHECK_SECONDS / 2)
+
+    async def refresh(self) -> None:
+        """The checkpoint covers what the list leaves out: init containers, and every pod while
+        the kubelet is starting."""
+        async with self._reading:
+            listed = await list_holdings(self._sockets.pod_resources) or []
+            recorded = read_checkpoint(self._sockets.registration.parent)
+            uids = {_key(each): each.pod_uid for each in recorded}
+            named = [replace(each, pod_uid=uids.get(_key(each))) for each in listed]
+            known = {(each.resource, each.device_id) for each in listed}
+            unnamed = [each for each in recorded if (each.resource, each.device_id) not in known]
+            self.holdings = (*named, *unnamed)
+        self._on_change()
+
+
+def _key(holding: Holding) -> tuple[str, str, str | None]:
+    return holding.resource, holding.device_id, holding.container

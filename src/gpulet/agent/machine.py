@@ -1,0 +1,37 @@
+"""The node that a command works on: this one, or a simulated one."""
+
+import os
+from pathlib import Path
+
+from gpulet.config.settings import Settings
+from gpulet.hardware.machine import Machine, Root, real_machine
+from gpulet.model.runtime import RuntimeSetup
+from gpulet.system.files import read_if_present
+
+
+def machine_for(settings: Settings, state_dir: Path) -> Machine:
+    if settings.simulate is None:
+        return real_machine(settings)
+    from gpulet.sim.catalogue import load_profile
+    from gpulet.sim.node import SimulatedNode
+
+    node = SimulatedNode(state_dir)
+    node.boot(load_profile(settings.simulate))
+    return node.machine
+
+
+def real_host(settings: Settings) -> Root:
+    """The container runtime and its files are real even where the GPUs are simulated."""
+    return Root("/", os.path.abspath(settings.host_root))
+
+
+def read_runtime(settings: Settings) -> RuntimeSetup:
+    from gpulet.runtime.configs import read_runtime_setup
+
+    host = real_host(settings)
+
+    def read(path: str) -> str | None:
+        resolved = host.resolve(path)
+        return read_if_present(host.seen(resolved)) if resolved else None
+
+    return read_runtime_setup(read, host.names_in)

@@ -1,0 +1,82 @@
+"""Tells the cluster about the node. Without credentials, only the feature file is written."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpulet.agent.provisioner import Situation
+from gpulet.cluster.credentials import has_credentials
+from gpulet.cluster.node import NodeClient
+from gpulet.config.settings import Settings
+from gpulet.model.cluster import Event, NodeView, NodeWishes
+from gpulet.model.offers import Plan
+from gpulet.policy.labels import feature_file_text, feature_labels, gke_driver_annotations
+from gpulet.system.files import read_if_present, write_file
+from gpulet.system.logs import Notice
+
+log = logging.getLogger(__name__)
+
+NFD_FEATURE_FILE = "/etc/kubernetes/node-feature-discovery/features.d/gfd"
+
+
+def node_labels(situation: Situation, plan: Plan, started_at: int) -> dict[str, str]:
+    settings = situation.settings
+    return feature_labels(
+        situation.inventory,
+        plan,
+        mig_strategy=settings.mig_strategy,
+        mps_configured=bool(settings.sharing.mps.resources),
+        machine_type=read_if_present(settings.machine_type_file),
+        timestamp=None if settings.no_timestamp else started_at,
+    )
+
+
+class NodeReport:
+    def __init__(self, settings: Settings, on_node: Callable[[NodeView], None]) -> None:
+        self.client: NodeClient | None = None
+        self._started_at = int(time.time())
+        self._described: object = None
+        self._wishes = NodeWishes()
+        self._file_notice = Notice(log)
+        if not has_credentials(settings.kubeconfig):
+            log.info("no cluster credentials: serving the kubelet, but writing no labels or events")
+        elif not settings.node_name:
+            log.warning("NODE_NAME is not set, so no labels or events are written")
+        else:
+            self.client = NodeClient(settings.node_name, settings.kubeconfig, on_node)
+
+    def record(self, event: Event) -> None:
+        if self.client:
+            self.client.record(event)
+
+    def describe(self, situation: Situation, plan: Plan) -> None:
+        if (situation, plan) == self._described:
+            return
+        settings, driver = situation.settings, situation.inventory.driver
+        labels = node_labels(situation, plan, self._started_at)
+        version = driver.version if driver and settings.publish_driver_version else None
+        annotations = gke_driver_annotations(version) if version else {}
+        self._wish(labels=labels, annotations=annotations)
+        if self._write_feature_file(settings, labels):
+            self._described = (situation, plan)
+
+    def lift_taint(self, key: str, serving: frozenset[str]) -> None:
+        self._wish(taint_to_lift=key if serving else None, serving=serving)
+
+    def _wish(self, **changes: object) -> None:
+        earlier, self._wishes = self._wishes, replace(self._wishes, **changes)
+        if self.client and self._wishes != earlier:
+            self.client.want(self._wishes)
+
+    def _write_feature_file(self, settings: Settings, labels: dict[str, str]) -> bool:
+        path = settings.output_file or (None if settings.use_node_feature_api else NFD_FEATURE_FILE)
+        try:
+            if path:
+                write_file(Path(path), feature_file_text(labels).encode(), durable=False)
+        except OSError as error:
+            self._file_notice.report(f"cannot write the labels to {path}: {error.strerror}")
+            return False
+        return True

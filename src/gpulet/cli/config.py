@@ -1,0 +1,57 @@
+import asyncio
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from gpulet.agent.machine import machine_for
+from gpulet.agent.node_report import node_labels
+from gpulet.agent.provisioner import Situation
+from gpulet.cli.output import print_line, print_table, to_json
+from gpulet.cli.parser import given_in
+from gpulet.cli.status import print_devices
+from gpulet.config.file import json_schema
+from gpulet.errors import InputError
+from gpulet.hardware.monitor import Monitor
+from gpulet.policy.offers import build_plan
+from gpulet.policy.status import device_statuses
+
+
+def schema(_: Namespace) -> int:
+    print(to_json(json_schema()), end="")
+    return 0
+
+
+def check(call: Namespace) -> int:
+    settings = given_in(call).with_file(Path(call.file))
+    with tempfile.TemporaryDirectory() as scratch:
+        machine = machine_for(settings, Path(scratch))
+        inventory = asyncio.run(Monitor(machine).first_inventory())
+    plan = build_plan(inventory, settings)
+    if plan.errors:
+        raise InputError(f"{call.file}: {plan.errors[0]}")
+
+    notes = [*settings.notes, *plan.notes]
+    if inventory.driver_problem:
+        notes.append(f"no resources to show: {inventory.driver_problem}, or use --simulate PROFILE")
+    invalid = {
+        gpu.index: plan.invalid[gpu.uuid] for gpu in inventory.gpus if gpu.uuid in plan.invalid
+    }
+    resources = {o.resource: sum(device.capacity for device in o.devices) for o in plan.offers}
+    devices = device_statuses(inventory, plan.offers)
+    if call.json:
+        labels = node_labels(Situation(machine, inventory, settings, False), plan, int(time.time()))
+        result = {"resources": resources, "devices": devices, "labels": labels}
+        print(to_json(result | {"invalid": invalid, "notes": notes}), end="")
+    else:
+        print_line(f"{call.file} is valid")
+        for note in [
+            *notes,
+            *(f"GPU {index} is left out: {why}" for index, why in invalid.items()),
+        ]:
+            print_line(f"  {note}")
+        if resources:
+            print()
+            print_table(["resource", "capacity"], resources.items())
+            print_devices(devices)
+    return 1 if invalid else 0

@@ -1,0 +1,57 @@
+"""The config file: NVIDIA's v1 format. Its single settings come from the table of options."""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from gpulet.config.documents import read_document
+from gpulet.config.options import Option
+from gpulet.config.sections import Resources, Section, Sharing
+from gpulet.config.settings import IGNORED, OPTIONS
+
+SECTIONS = {"resources": Resources, "sharing": Sharing}
+KEYED = [option for option in OPTIONS.values() if option.key]
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """The values that the file sets, by the name of their setting."""
+    document = read_document(path, _file_type())
+    values = {name: getattr(document, name) for name in SECTIONS}
+    for option in KEYED:
+        value: Any = document
+        for part in str(option.key).split("."):
+            value = getattr(value, part, None)
+        values[option.name] = (value,) if option.is_list and isinstance(value, str | int) else value
+    return {name: value for name, value in values.items() if value not in (None, "", ())}
+
+
+def json_schema() -> dict[str, Any]:
+    schema = msgspec.json.decode(msgspec.json.encode(msgspec.json.schema(_file_type())))
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+@functools.cache
+def _file_type() -> type[Any]:
+    tree: dict[str, Any] = {"version": Literal["v1"], **SECTIONS}
+    for option in KEYED:
+        *parents, leaf = str(option.key).split(".")
+        branch = functools.reduce(lambda node, part: node.setdefault(part, {}), parents, tree)
+        branch[leaf] = _value_type(option)
+    return _struct("Config", tree)
+
+
+def _value_type(option: Option) -> Any:
+    item = option.item_type
+    kind = item | tuple[item, ...] if option.is_list else option.type  # type: ignore[valid-type]
+    help = f"Ignored: {option.help}." if option.name in IGNORED else option.help
+    return Annotated[kind, msgspec.Meta(description=help)]
+
+
+def _struct(name: str, tree: dict[str, Any]) -> type[Any]:
+    fields = [
+        (key, (_struct(key.title(), kind) if isinstance(kind, dict) else kind) | None, None)
+        for key, kind in tree.items()
+    ]
+    return msgspec.defstruct(name, fields, bases=(Section,), frozen=True)

@@ -1,0 +1,105 @@
+"""Precedence: a flag beats a variable, which beats the config file, which beats the default."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpulet.config.settings import GKE_FLAGS, IGNORED, OPTIONS, SETTINGS, Settings
+from gpulet.errors import InputError, suggest
+
+# Where an empty flag switches something off. Elsewhere, and in a variable, empty means unset.
+MAY_BE_EMPTY = {"machine_type_file", "startup_taint"}
+ANNOTATION_PREFIX = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/")
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the command line and the environment say, which no reload changes."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+
+    def alone(self) -> Settings:
+        """With no config file."""
+        return self.with_file(None)
+
+    def with_file(self, path: Path | None) -> Settings:
+        values, sources = dict(self.values), dict(self.sources)
+        if path:
+            from gpulet.config.file import read_config_file  # Most commands read no YAML.
+
+            from_file = read_config_file(path)
+            keys = {name: OPTIONS[name].key if name in OPTIONS else name for name in from_file}
+            sources = {name: f"{path}: {key}" for name, key in keys.items()} | sources
+            values = from_file | values
+        if values.setdefault("gke", not GKE_FLAGS.isdisjoint(values)):
+            from gpulet.config.gke import gke_values
+
+            values = gke_values(_settings(values, sources)) | values
+        return _settings(values, sources)
+
+
+def read_given(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Given:
+    """Reads only the options that `flags` names, so another command's bad value is no obstacle."""
+    given = Given()
+    for name, flag in flags.items():
+        option = OPTIONS[name]
+        candidates = (
+            [(option.flags[0], flag)] if flag or (flag == "" and name in MAY_BE_EMPTY) else []
+        )
+        candidates += [(var, environ[var]) for var in option.variables if environ.get(var)]
+        if candidates:
+            source, text = candidates[0]
+            given.values[name], given.sources[name] = option.parse(text, source), source
+    return given
+
+
+def _settings(values: dict[str, Any], sources: dict[str, str]) -> Settings:
+    notes = [
+        f"{sources[name]} is ignored: {IGNORED[name].help}" for name in values if name in IGNORED
+    ]
+    meaningful = {name: value for name, value in values.items() if name not in IGNORED}
+    settings = Settings(**meaningful, notes=tuple(notes))
+    if not ANNOTATION_PREFIX.fullmatch(settings.cdi_annotation_prefix):
+        source = sources["cdi_annotation_prefix"]
+        raise InputError(f"{source}: write a domain and a slash, as in cdi.k8s.io/")
+    if not settings.device_list_strategy:
+        raise InputError(f"{sources['device_list_strategy']}: name at least one strategy")
+    for name in ("mps_root", "container_path", "container_vulkan_icd_path", "host_path"):
+        if not os.path.isabs(getattr(settings, name)):
+            raise InputError(f"{sources[name]}: the path must start with /")
+    return settings
+
+
+def choose_config_file(settings: Settings, label: str | None) -> Path | None:
+    """The file that this node should use, given the value of its label."""
+    if settings.config_file_srcdir is None:
+        return Path(settings.config_file) if settings.config_file else None
+    folder = Path(settings.config_file_srcdir)
+    try:
+        # The hidden entries are how Kubernetes swaps a ConfigMap's files.
+        names = sorted(p.name for p in folder.iterdir() if p.is_file() and p.name[0] != ".")
+    except OSError as error:
+        raise InputError(f"cannot read the config folder {folder}: {error.strerror}") from error
+    if name := label or settings.default_config:
+        if name not in names:
+            source = (
+                f"the label {settings.node_label}" if label else SETTINGS["default_config"].flags[0]
+            )
+            remedy = suggest(name, names) if names else "add it"
+            raise InputError(f"{source} names {name!r}, which is not in {folder}; {remedy}")
+        return folder / name
+    for strategy in settings.fallback_strategies:
+        if strategy == "empty":
+            return None
+        if strategy == "named" and "default" in names:
+            return folder / "default"
+        if strategy == "single" and len(names) == 1:
+            return folder / names[0]
+    raise InputError(
+        f"no file in {folder} is this node's; set its label {settings.node_label}, "
+        "or give --default-config"
+    )

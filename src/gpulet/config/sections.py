@@ -1,0 +1,107 @@
+"""The config file's sections that are more than single settings."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import msgspec
+
+from gpulet.model.base import Value
+
+VENDOR_PREFIX = "nvidia.com/"
+MAX_IDS_PER_RESOURCE = 50_000
+MAX_RESOURCE_NAME = 63
+SHARED_SUFFIX = ".shared"
+
+DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+BYTE_UNITS = {"M": 10**6, "G": 10**9, "Mi": 1 << 20, "Gi": 1 << 30}
+
+Index = Annotated[int, msgspec.Meta(ge=0)]
+Selector = Index | Annotated[str, msgspec.Meta(min_length=1, max_length=100)]
+"""An index, a UUID, a PCI address or a model's pattern."""
+
+
+def resource_name(name: str, key: str = "name") -> str:
+    """With the vendor's prefix, which a config may leave out."""
+    short = name.removeprefix(VENDOR_PREFIX)
+    if len(VENDOR_PREFIX + short) > MAX_RESOURCE_NAME or not DNS_NAME.fullmatch(short):
+        raise ValueError(
+            f"{key}: {name!r} is not a valid resource name; use lower-case letters, digits, - "
+            f"and ., and at most {MAX_RESOURCE_NAME} characters with {VENDOR_PREFIX} in front"
+        )
+    return VENDOR_PREFIX + short
+
+
+class Section(Value, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Rename(Section, frozen=True):
+    """Offers the GPUs whose model, or the MIG devices whose profile, matches under this name."""
+
+    pattern: Annotated[str, msgspec.Meta(min_length=1, max_length=100)]
+    name: str
+
+    def __post_init__(self) -> None:
+        resource_name(self.name)
+
+
+class Resources(Section, frozen=True):
+    gpus: tuple[Rename, ...] = ()
+    mig: tuple[Rename, ...] = ()
+    exclude: tuple[Selector, ...] = ()
+
+
+class SharedResource(Section, frozen=True):
+    """Shares the devices of one resource. Give `replicas` or `memoryPerReplica`."""
+
+    name: str
+    rename: str | None = None
+    devices: Literal["all"] | Annotated[int, msgspec.Meta(ge=1)] | tuple[Selector, ...] = "all"
+    replicas: int | None = None
+    memory_per_replica: str | None = None
+
+    def __post_init__(self) -> None:
+        resource_name(self.name)
+        resource_name(self.rename or self.name, "rename")
+        if (self.replicas is None) == (self.replica_bytes is None):
+            raise ValueError("give exactly one of replicas and memoryPerReplica")
+        if self.replicas is not None and self.replicas < 1:
+            raise ValueError(f"replicas: {self.replicas} would offer nothing; use 2 or more")
+        if self.replicas is not None and self.replicas > MAX_IDS_PER_RESOURCE:
+            raise ValueError(
+                f"replicas: {self.replicas} is over the limit of {MAX_IDS_PER_RESOURCE:,} "
+                "device IDs for a resource; use fewer"
+            )
+
+    @property
+    def replica_bytes(self) -> int | None:
+        if self.memory_per_replica is None:
+            return None
+        amount = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([MG]i?)", self.memory_per_replica)
+        size = int(Decimal(amount[1]) * BYTE_UNITS[amount[2]]) if amount else 0
+        if size < BYTE_UNITS["Mi"]:
+            raise ValueError(
+                f"memoryPerReplica: {self.memory_per_replica!r} is not an amount of 1Mi or more; "
+                "write it as 4Gi or 512Mi"
+            )
+        return size
+
+
+class SharingRules(Section, frozen=True):
+    rename_by_default: bool = False
+    fail_requests_greater_than_one: bool = False
+    resources: tuple[SharedResource, ...] = ()
+
+    def __post_init__(self) -> None:
+        for position, entry in enumerate(self.resources):
+            resource_name(self.shared_name(entry), f"resources[{position}].name")
+
+    def shared_name(self, entry: SharedResource) -> str:
+        default = entry.name + SHARED_SUFFIX if self.rename_by_default else entry.name
+        return VENDOR_PREFIX + (entry.rename or default).removeprefix(VENDOR_PREFIX)
+
+
+class Sharing(Section, frozen=True):
+    time_slicing: SharingRules = SharingRules()
+    mps: SharingRules = SharingRules()

@@ -1,0 +1,122 @@
+"""Which devices a node has, and the resource that each belongs to, before any sharing."""
+
+import collections
+from dataclasses import dataclass, field
+
+from gpulet.config.sections import Rename, resource_name
+from gpulet.config.settings import Settings
+from gpulet.model.hardware import Gpu, Inventory, MigDevice, Platform
+from gpulet.model.offers import Device
+from gpulet.policy.selectors import matches, selects
+
+GPU_RESOURCE = "nvidia.com/gpu"
+
+# These platforms have one set of device nodes for all their GPUs, so they can only be given whole.
+# The values are the ID and the index.
+WHOLE_PLATFORMS = {Platform.WSL2: ("all", "all"), Platform.TEGRA: ("tegra", "0")}
+
+
+@dataclass
+class Listing:
+    devices: list[Device] = field(default_factory=list)
+    excluded: set[str] = field(default_factory=set)
+    invalid: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def list_devices(inventory: Inventory, settings: Settings) -> Listing:
+    listing = Listing()
+    for selector in settings.resources.exclude:
+        selected = {gpu.uuid for gpu in inventory.gpus if selects(selector, gpu)}
+        listing.excluded |= selected
+        if not selected:
+            listing.notes.append(f"resources.exclude: {selector} matches no GPU on this node")
+    gpus = [gpu for gpu in inventory.gpus if gpu.uuid not in listing.excluded]
+
+    if inventory.driver and (names := WHOLE_PLATFORMS.get(inventory.driver.platform)):
+        if listing.excluded:
+            reason = "this platform cannot give one GPU without the others, and one is excluded"
+            listing.invalid = {gpu.uuid: reason for gpu in gpus}
+        elif gpus:
+            first = gpus[0]
+            resource = _renamed(settings.resources.gpus, first.model, GPU_RESOURCE)
+            listing.devices.append(Device(names[0], first.uuid, names[1], first.uuid, resource))
+        return listing
+
+    layout = _single_profile(gpus, settings)
+    for gpu in gpus:
+        if problem := _layout_problem(gpu, settings, layout):
+            listing.invalid[gpu.uuid] = problem
+        elif gpu.mig and gpu.mig.enabled and settings.mig_strategy != "none":
+            listing.devices += (_mig_device(gpu, device, settings) for device in gpu.mig.devices)
+        else:
+            listing.devices.append(_whole_gpu(gpu, settings))
+    return listing
+
+
+def gke_id(gpu: Gpu, device: MigDevice | None = None) -> str:
+    return f"nvidia{gpu.minor}" + (f"/gi{device.gpu_instance_id}" if device else "")
+
+
+def _whole_gpu(gpu: Gpu, settings: Settings) -> Device:
+    return Device(
+        id=gke_id(gpu) if settings.gke else gpu.uuid,
+        uuid=gpu.uuid,
+        index=str(gpu.index),
+        gpu_uuid=gpu.uuid,
+        original_resource=_renamed(settings.resources.gpus, gpu.model, GPU_RESOURCE),
+        numa_node=gpu.numa_node,
+        nodes=gpu.nodes,
+    )
+
+
+def _mig_device(gpu: Gpu, device: MigDevice, settings: Settings) -> Device:
+    mixed = f"nvidia.com/mig-{device.profile.replace('+', '.').replace(',', '.')}"
+    default = mixed if settings.mig_strategy == "mixed" else GPU_RESOURCE
+    return Device(
+        id=gke_id(gpu, device) if settings.gke else device.uuid,
+        uuid=device.uuid,
+        index=f"{gpu.index}:{device.index}",
+        gpu_uuid=gpu.uuid,
+        original_resource=_renamed(settings.resources.mig, device.profile, default),
+        numa_node=gpu.numa_node,
+        nodes=gpu.nodes + device.nodes,
+    )
+
+
+def _renamed(renames: tuple[Rename, ...], text: str | None, default: str) -> str:
+    names = (resource_name(each.name) for each in renames if matches(each.pattern, text or ""))
+    return next(names, default)
+
+
+def _single_profile(gpus: list[Gpu], settings: Settings) -> str | None:
+    """Under `single`, the profile that most GPUs are cut into. `None` if the GPUs are whole."""
+    if settings.mig_strategy != "single" or settings.partition_size:
+        return settings.partition_size
+    layouts = ({device.profile for device in gpu.mig.devices} for gpu in gpus if gpu.mig)
+    votes = collections.Counter(min(layout) for layout in layouts if len(layout) == 1)
+    return votes.most_common(1)[0][0] if votes else None
+
+
+def _layout_problem(gpu: Gpu, settings: Settings, single_profile: str | None) -> str | None:
+    if settings.mig_strategy == "none":
+        return None
+    if not (gpu.mig and gpu.mig.enabled):
+        return single_profile and (
+            f"MIG is off, but this node's GPUs are offered as {single_profile}; "
+            "partition it alike, or use the MIG strategy mixed"
+        )
+    profiles = sorted({device.profile for device in gpu.mig.devices})
+    if gpu.mig.problem or not profiles:
+        return (
+            gpu.mig.problem or "MIG is on but there are no instances; create some, or turn it off"
+        )
+    if settings.mig_strategy == "single" and profiles != [single_profile]:
+        return (
+            f"it holds {', '.join(profiles)}, but under the MIG strategy single all devices must "
+            "be alike; repartition it, or use mixed"
+        )
+    instances = {device.gpu_instance_id for device in gpu.mig.devices}
+    if settings.gke and len(instances) < len(gpu.mig.devices):
+        return "GKE's device IDs cannot name several compute instances in one GPU instance"
+    return None

@@ -1,0 +1,27 @@
+"""The last value of the node's config label that worked. Only a hint: the Node has the truth."""
+
+import contextlib
+from pathlib import Path
+from typing import Literal
+
+from gpulet.model.base import Value
+from gpulet.store.records import DamagedRecord, read_record, write_record
+
+FILE = "config-choice.json"
+
+
+class Choice(Value, frozen=True):
+    format_version: Literal[1]
+    label: str | None
+
+
+def load_choice(state_dir: Path) -> str | None:
+    with contextlib.suppress(DamagedRecord):
+        if choice := read_record(state_dir / FILE, Choice):
+            return choice.label
+    return None
+
+
+def save_choice(state_dir: Path, label: str | None) -> None:
+    with contextlib.suppress(OSError):
+        write_record(state_dir / FILE, Choice(1, label))

@@ -1,0 +1,66 @@
+"""The agent and `gpulet mps` together."""
+
+import subprocess
+import sys
+
+import pytest
+
+from gpulet.kubelet import rpc
+from tests.mps.test_program import CAN_MOUNT, ISOLATED
+from tests.support import eventually, healthy, mounted, serving_config, shared, status_when
+
+
+@pytest.fixture
+def start_daemons(rig):
+    started = []
+
+    def start():
+        command = [sys.executable, "-m", "gpulet", "mps", "--simulate=t4x4"]
+        started.append(
+            subprocess.Popen([*ISOLATED * CAN_MOUNT, *command, f"--state-dir={rig.state_dir}"])
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait(30)
+
+
+def flags(rig):
+    return ["--host-root=/", f"--mps-root={rig.folder}/mps"]
+
+
+async def test_shares_add_up_and_are_offered_only_while_the_daemon_runs(rig, start_daemons):
+    config = shared(None, "mps", memoryPerReplica="3Gi", devices=2, rename="slice")
+    agent = await serving_config(rig, "t4x4", config, {"gpu": 2}, *flags(rig))
+    await status_when(rig, lambda status: "`gpulet mps`" in str(status.devices))
+    assert not rig.kubelet.healthy("nvidia.com/slice")
+
+    daemons = start_daemons()
+    await healthy(rig, 10, "nvidia.com/slice")
+    reply = (await rig.kubelet.admit("pod", 3, "nvidia.com/slice")).reply
+    assert reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=9216M"
+    assert reply.envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == "60"
+    control = mounted(reply)[reply.envs["CUDA_MPS_PIPE_DIRECTORY"]] / "control"
+    socket_before = control.stat()
+
+    agent.kill()
+    await healthy(rig, 0)
+    await serving_config(rig, "t4x4", config, {"slice": 10}, *flags(rig))
+    assert control.stat() == socket_before
+
+    daemons.terminate()
+    await eventually(lambda: daemons.poll() is not None)
+    await healthy(rig, 0, "nvidia.com/slice")
+    assert len(rig.kubelet.healthy()) == 2
+
+
+async def test_a_container_can_be_held_to_one_share(rig, start_daemons):
+    config = shared(4, "mps", rules={"failRequestsGreaterThanOne": True})
+    await serving_config(rig, "t4x4", config, {}, *flags(rig))
+    await status_when(rig, lambda status: status.devices)
+    start_daemons()
+    await healthy(rig, 16)
+    with pytest.raises(rpc.CallFailed, match="ask for 1, not 2"):
+        await rig.kubelet.admit("pod", 2)

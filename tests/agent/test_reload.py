@@ -1,0 +1,109 @@
+import json
+import signal
+
+import pytest
+
+from tests.support import (
+    eventually,
+    healthy,
+    serving,
+    serving_config,
+    shared,
+    status_when,
+    write_config,
+)
+
+HALVES = shared(2, devices=[0, 1], rename="half")
+HALF = "nvidia.com/half"
+
+
+async def test_an_edit_adds_a_resource_and_the_others_stay_registered(rig):
+    await serving_config(rig, "t4x4", "", {"gpu": 4})
+    write_config(rig.folder / "config.yaml", HALVES)
+    await healthy(rig, 4, HALF)
+    await healthy(rig, 2)
+    write_config(rig.folder / "config.yaml", "")
+    await healthy(rig, 4)
+    await eventually(lambda: HALF not in rig.kubelet.channels)
+    assert rig.kubelet.devices[HALF] == []
+    assert [each.resource_name for each in rig.kubelet.registrations] == ["nvidia.com/gpu", HALF]
+
+
+async def test_a_config_map_s_swap_is_followed(rig):
+    folder = rig.folder / "map"
+    write_config(folder / "..1/config", "")
+    write_config(folder / "..2/config", shared(3))
+    (folder / "..data").symlink_to("..1")
+    (folder / "config").symlink_to("..data/config")
+    await serving(rig, "t4x4", 4, "--config-file-srcdir", str(folder))
+    (folder / "..next").symlink_to("..2")
+    (folder / "..next").replace(folder / "..data")
+    await healthy(rig, 12)
+
+
+async def test_sighup_reloads(rig):
+    agent = await serving_config(rig, "t4x4", "", {"gpu": 4})
+    agent.send_signal(signal.SIGHUP)
+    await eventually(lambda: rig.log().count("loaded the config") == 2)
+    assert len(rig.kubelet.registrations) == 1
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [("sharng: {}", "did you mean sharing"), (shared(49, "mps"), "48 MPS replicas")],
+)
+async def test_a_bad_reload_keeps_the_last_good_config(rig, bad, cause):
+    await serving_config(rig, "t4x4", shared(2), {"gpu": 8})
+    write_config(rig.folder / "config.yaml", bad)
+    status = await status_when(rig, lambda status: status.config.problem)
+    assert cause in status.config.problem and status.ready and not status.is_well
+    assert len(rig.kubelet.healthy()) == 8 and "keeping the last good config" in rig.log()
+    write_config(rig.folder / "config.yaml", shared(3))
+    await healthy(rig, 12)
+    assert (await rig.status()).config.problem is None
+
+
+async def test_a_bad_config_at_start_ends_the_agent(rig):
+    agent = await serving_config(rig, "t4x4", "flags: 3", {})
+    assert await eventually(agent.poll) == 2
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["reload", "restart"])
+async def test_a_held_gpu_is_never_offered_under_its_new_name_until_the_pod_is_gone(rig, restart):
+    agent = await serving_config(rig, "t4x4", "", {"gpu": 4})
+    (held,) = (await rig.kubelet.admit("trainer", 1)).device_ids
+    renamed = shared(2, rename="half")
+    if restart:
+        agent.kill()
+        await serving_config(rig, "t4x4", renamed, {})
+    else:
+        write_config(rig.folder / "config.yaml", renamed)
+
+    def others_are_offered():
+        assert not any(name.startswith(held) for name in rig.kubelet.healthy(HALF))
+        return len(rig.kubelet.healthy(HALF)) == 6
+
+    await rig.kubelet.until(others_are_offered)
+    reasons = {device.withheld for device in (await rig.status()).devices}
+    assert reasons == {None, f"pod default/trainer still holds it as nvidia.com/gpu ({held})"}
+    # Its old resource keeps a plugin, without which the kubelet could not restart its container.
+    await rig.kubelet.until(lambda: rig.kubelet.devices.get("nvidia.com/gpu") == [])
+    await rig.kubelet.until(lambda: "nvidia.com/gpu" in rig.kubelet.channels)
+
+    del rig.kubelet.pods["trainer"]
+    await healthy(rig, 8, HALF)
+
+
+async def test_a_holder_that_only_the_checkpoint_knows_counts_too(rig):
+    entry = {
+        "PodUID": "1",
+        "ContainerName": "init",
+        "ResourceName": "nvidia.com/gpu",
+        "DeviceIDs": {"0": ["nvidia2"]},
+    }
+    checkpoint = rig.kubelet.socket.with_name("kubelet_internal_checkpoint")
+    checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}, "Checksum": 1}))
+    await serving(rig, "t4x4", 3)
+    assert rig.node.find_gpu("2") not in rig.kubelet.healthy()
+    checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": None}}))
+    await healthy(rig, 4)

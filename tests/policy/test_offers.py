@@ -1,0 +1,164 @@
+import pytest
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+
+from gpulet.model.hardware import Platform
+from gpulet.model.offers import Holding
+from gpulet.policy.holdings import locate, outdated
+from gpulet.policy.offers import build_plan
+from gpulet.policy.withholding import Obstacles, reshaped_gpus, withhold
+from tests.policy.nodes import gpu, ids, inventory, plan, settings
+from tests.support import shared
+
+A100 = "NVIDIA A100-SXM4-40GB"
+MIXED = (gpu(0, A100, mig=["1g.5gb", "1g.5gb+me"]), gpu(1, A100, mig=["1g.5gb"]), gpu(2))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "offered", "invalid"),
+    [
+        ("none", {"gpu": ["GPU-0", "GPU-1", "GPU-2"]}, []),
+        ("single", {"gpu": ["MIG-1-0"]}, ["GPU-0", "GPU-2"]),
+        (
+            "mixed",
+            {"gpu": ["GPU-2"], "mig-1g.5gb": ["MIG-0-0", "MIG-1-0"], "mig-1g.5gb.me": ["MIG-0-1"]},
+            [],
+        ),
+    ],
+)
+def test_mig_strategies(strategy, offered, invalid):
+    result = plan(*MIXED, mig_strategy=strategy)
+    assert (ids(result), list(result.invalid)) == (offered, invalid)
+
+
+@pytest.mark.parametrize("strategy", ["single", "mixed"])
+def test_a_gpu_with_mig_on_but_no_instances_costs_only_itself(strategy):
+    result = plan(gpu(0, mig=[]), gpu(1), mig_strategy=strategy)
+    assert ids(result) == {"gpu": ["GPU-1"]}
+    assert "no instances" in result.invalid["GPU-0"]
+
+
+def test_patterns_rename_by_model_and_profile():
+    renames = {
+        "gpus": [{"pattern": "T4", "name": "wrong"}, {"pattern": "*T4", "name": "t4"}],
+        "mig": [{"pattern": "1g.*", "name": "nvidia.com/small"}],
+    }
+    result = plan(*MIXED, gpu(3, "L4"), mig_strategy="mixed", resources=renames)
+    assert ids(result) == {
+        "gpu": ["GPU-3"],
+        "t4": ["GPU-2"],
+        "small": ["MIG-0-0", "MIG-0-1", "MIG-1-0"],
+    }
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        1,
+        "1",
+        "GPU-1",
+        "gpu-1",
+        "0000:3b:00.0",
+        "00000000:3B:00.0",
+        "3b:00.0",
+        "*A100*",
+        "NVIDIA-A100-SXM4-40GB",
+    ],
+)
+def test_a_gpu_is_excluded_by_any_of_its_names(selector):
+    assert ids(plan(gpu(0), gpu(1, A100), resources={"exclude": [selector]})) == {"gpu": ["GPU-0"]}
+
+
+def test_wsl2_offers_nothing_rather_than_leak_an_excluded_gpu():
+    wsl = inventory(gpu(0), gpu(1), platform=Platform.WSL2)
+    assert ids(build_plan(wsl, settings(**shared(2)))) == {"gpu": ["all::0", "all::1"]}
+    assert not build_plan(wsl, settings(resources={"exclude": [1]})).offers
+
+
+@pytest.mark.parametrize(
+    ("config", "offered"),
+    [
+        (shared(2), {"gpu": ["GPU-0::0", "GPU-0::1", "GPU-1::0", "GPU-1::1"]}),
+        (
+            shared(2, devices=1, rules={"renameByDefault": True}),
+            {"gpu": ["GPU-1"], "gpu.shared": ["GPU-0::0", "GPU-0::1"]},
+        ),
+        (
+            shared(2, devices=["GPU-1"], rename="half"),
+            {"gpu": ["GPU-0"], "half": ["GPU-1::0", "GPU-1::1"]},
+        ),
+        (shared(2, devices=[1]), {"gpu": ["GPU-0", "GPU-1::0", "GPU-1::1"]}),
+        (shared(2, name="mig-1g.5gb"), {"gpu": ["GPU-0", "GPU-1"]}),
+        (shared(1) | {"gke": True}, {"gpu": ["nvidia10/vgpu0", "nvidia11/vgpu0"]}),
+    ],
+)
+def test_time_slicing(config, offered):
+    assert ids(plan(gpu(0), gpu(1), **config)) == offered
+
+
+def test_each_card_yields_as_many_shares_as_its_memory_holds():
+    result = plan(
+        gpu(0, gib=15),
+        gpu(1, gib=80),
+        gpu(2, gib=400),
+        **shared(None, "mps", memoryPerReplica="4Gi"),
+    )
+    assert [device.capacity for device in result.offers[0].devices] == [3, 20, 48]
+
+
+@pytest.mark.parametrize(
+    ("odd_gpu", "config", "error"),
+    [
+        (gpu(1, capability=(7, 0)), shared(17, "mps"), "limit of 16 MPS replicas"),
+        (gpu(1, gib=2), shared(None, "mps", memoryPerReplica="4Gi"), "has only 2048 MiB"),
+        (gpu(1, gib=None), shared(None, "mps", memoryPerReplica="4Gi"), "does not tell its memory"),
+    ],
+)
+def test_a_gpu_that_cannot_be_shared_as_asked_is_named_and_left_out(odd_gpu, config, error):
+    result = plan(gpu(0), odd_gpu, **config)
+    assert [device.uuid for device in result.offers[0].devices] == ["GPU-0"]
+    assert error in result.errors[0]
+
+
+def test_too_many_ids_are_refused_before_any_is_made():
+    result = plan(gpu(0), gpu(1), **shared(25_001))
+    assert not result.offers and "50,002 device IDs, over the limit" in result.errors[0]
+
+
+configs = st.builds(
+    lambda base, sharing: settings(**base, **sharing),
+    st.fixed_dictionaries(
+        {
+            "mig_strategy": st.sampled_from(["none", "single", "mixed"]),
+            "gke": st.booleans(),
+            "resources": st.sampled_from([{}, {"gpus": [{"pattern": "*T4", "name": "t4"}]}]),
+        }
+    ),
+    st.just({})
+    | st.builds(
+        shared,
+        st.integers(1, 3),
+        name=st.sampled_from(["gpu", "t4", "mig-1g.5gb"]),
+        devices=st.sampled_from(["all", 1, [2]]),
+        rename=st.sampled_from([None, "gpu", "other"]),
+    ),
+)
+
+
+@hypothesis_settings(derandomize=True, max_examples=300, deadline=None)
+@given(before=configs, after=configs, pick=st.integers(0, 99))
+def test_no_change_of_config_gives_away_what_a_pod_holds(before, after, pick):
+    hardware = inventory(*MIXED)
+    old, new = build_plan(hardware, before).offers, build_plan(hardware, after).offers
+    handed_out = [(o.resource, name, d) for o in old for d in o.devices for name in o.ids_of(d)]
+    resource, name, held = handed_out[pick % len(handed_out)]
+    stale = outdated(locate([Holding(resource, name)], hardware), new)
+    assert not stale or held.gpu_uuid in reshaped_gpus(old, new)
+
+    for offer in withhold(new, Obstacles(None, {}, stale, (), {})):
+        for device in offer.devices:
+            whole = {device.uuid, held.uuid} & {held.gpu_uuid}
+            overlaps = device.gpu_uuid == held.gpu_uuid and (whole or device.uuid == held.uuid)
+            kubelet_counts_it = offer.resource == resource and name in offer.ids_of(device)
+            assert bool(device.withheld) == bool(overlaps and not kubelet_counts_it)
