@@ -46,8 +46,8 @@ async def test_shares_add_up_and_are_offered_only_while_the_daemon_runs(rig, sta
     socket_before = control.stat()
 
     agent.kill()
-    await healthy(rig, 0)
-    await serving_config(rig, "t4x4", config, {"slice": 10}, *flags(rig))
+    await rig.kubelet.until(lambda: not rig.kubelet.channels)
+    await serving_config(rig, "t4x4", config, {"gpu": 2, "slice": 10}, *flags(rig))
     assert control.stat() == socket_before
 
     daemons.terminate()

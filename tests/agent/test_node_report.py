@@ -10,7 +10,7 @@ async def test_the_feature_file_follows_the_config(rig):
 
 async def test_unusable_credentials_cost_only_the_labels(rig):
     await serving(rig, "t4x4", 4, f"--kubeconfig={rig.folder}/missing", "--node-name=n")
-    status = await status_when(rig, lambda status: status.cluster_problem)
-    assert status.ready and "missing" in status.cluster_problem
+    status = await status_when(rig, lambda status: status.problems)
+    assert status.ready and "missing" in status.problems[0]
     rig.node.raise_xid("0", 79)
     await healthy(rig, 3)

@@ -33,7 +33,7 @@ async def in_state(rig, state):
 @contextlib.asynccontextmanager
 async def other_plugin(rig, socket_name, resource="nvidia.com/gpu"):
     device = Device("theirs", "theirs", "0", "theirs", resource)
-    service = PluginService(Offer(resource, (device,)), lambda: None)
+    service = PluginService(Offer(resource, (device,)), lambda: None, print)
     server = await rpc.serve(rig.kubelet.socket.with_name(socket_name), service.handlers())
     request = api.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name=resource)
     async with rpc.connect(rig.kubelet.socket) as channel:

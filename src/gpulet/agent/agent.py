@@ -1,82 +1,75 @@
-"""Carries each change of the hardware, the config or the pods through the rules to the kubelet."""
+"""Wires the agent's parts together, and keeps each of them running."""
 
 import asyncio
 import contextlib
 import logging
 import signal
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 from pathlib import Path
 
-import msgspec
-
 from gpulet import __version__
-from gpulet.agent import http
 from gpulet.agent.config_source import ConfigSource
-from gpulet.agent.control import control_socket
-from gpulet.agent.holders import Holders
-from gpulet.agent.journal import Journal
-from gpulet.agent.machine import machine_for, read_runtime
-from gpulet.agent.mps_watch import mps_problems
+from gpulet.agent.containers import Containers
+from gpulet.agent.endpoints import Endpoints
+from gpulet.agent.exporter import Exporter
+from gpulet.agent.health_keeper import HealthKeeper
+from gpulet.agent.machine import machine_for
 from gpulet.agent.node_report import NodeReport
-from gpulet.agent.provisioner import Provision, Provisioner, Situation
+from gpulet.agent.offering import Offering
+from gpulet.agent.provisioner import Situation
+from gpulet.agent.repair import Repairer
+from gpulet.agent.snapshot import Snapshot
 from gpulet.config.resolve import Given
 from gpulet.config.settings import Settings
 from gpulet.errors import GpuletError, InputError
 from gpulet.hardware.machine import real_machine
 from gpulet.hardware.monitor import Monitor
 from gpulet.kubelet.plugin import KubeletSockets
-from gpulet.kubelet.plugins import Plugins
-from gpulet.model.cluster import Event
-from gpulet.model.hardware import Inventory, XidEvent
-from gpulet.model.offers import Offer
-from gpulet.model.status import PluginState, Status
-from gpulet.policy import xids
-from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
-from gpulet.policy.holdings import locate, outdated
+from gpulet.model.cluster import Event, NodeView
+from gpulet.model.hardware import Inventory
+from gpulet.model.status import Status
 from gpulet.policy.offers import build_plan
-from gpulet.policy.status import build_status, unhealthy_gpus
-from gpulet.policy.withholding import Obstacles, reshaped_gpus, withhold
-from gpulet.system.logs import printable
-from gpulet.system.tasks import Alarm, off_loop, supervise
+from gpulet.policy.status import build_status
+from gpulet.system.tasks import supervise
 
 log = logging.getLogger(__name__)
-
-# How long an admission that was under way when its ID was withdrawn may take to be recorded.
-ADMISSION_SECONDS = 0.3
-MPS_CHECK_SECONDS = 5
 
 
 class Agent:
     def __init__(self, given: Given) -> None:
-        self._changed, self._replanned = Alarm(), Alarm()
         self._config = ConfigSource(
             given,
             vet=self._vet,
-            on_change=self._changed.ring,
+            on_change=self._on_config,
             on_refusal=lambda message: self._report.record(Event("InvalidConfig", message)),
         )
         settings = self._config.settings
-        self._state_dir = Path(settings.state_dir).absolute()
-        self._http_address = http.parse_address(settings.http_address)
+        state_dir = Path(settings.state_dir).absolute()
         sockets = KubeletSockets(
             Path(settings.kubelet_socket).absolute(),
             Path(settings.pod_resources_socket).absolute(),
         )
-        self._machine = machine_for(settings, self._state_dir)
-        self._plugins = Plugins(sockets)
-        self._holders = Holders(sockets, on_change=self._on_holdings)
-        self._report = NodeReport(settings, self._config.on_node)
-        self._provisioner = Provisioner(self._state_dir)
-        self._journal = Journal()
-
-        self._latest_inventory: Inventory | None = None
-        self._situation = Situation(self._machine, Inventory(), settings, has_nvidia_runtime=False)
-        self._provision = Provision()
-        self._offers: tuple[Offer, ...] = ()
-        self._fatal_xids: dict[str, int] = {}
-        self._changing: set[str] = set()
-        self._mps: dict[str, str | None] = {}
+        machine = machine_for(settings, state_dir)
+        self._inventory: Inventory | None = None
+        self._report = NodeReport(settings, self._on_node)
+        self._offering = Offering(
+            Situation(machine, Inventory(), settings),
+            sockets,
+            faults=self._faults,
+            on_publish=self._on_publish,
+            on_allocate=self._on_allocate,
+        )
+        record = self._report.record
+        self._health = HealthKeeper(
+            state_dir, self._snapshot, on_change=self._offering.publish, record=record
+        )
+        self._monitor = Monitor(machine, self._health.on_xid, repair=True)
+        self._repairer = Repairer(
+            self._snapshot, self._health, self._monitor, self._offering.holders, self._report
+        )
+        self._exporter = Exporter(self._snapshot, self._status, self._monitor)
+        self._containers = Containers(self._snapshot, self._offering.plugins, sockets, record)
+        self._endpoints = Endpoints(self._snapshot, self._status, self._exporter, self._health)
 
     async def run(self) -> None:
         """Until SIGTERM or SIGINT."""
@@ -96,130 +89,87 @@ class Agent:
             raise errors.exceptions[0] from None
 
     def _jobs(self) -> dict[str, Callable[[], Awaitable[None]]]:
-        probes = {"/healthz": lambda: http.Response(b"ok\n"), "/readyz": self._readyz}
-        commands = {"/status": self._status_json}
         client = self._report.client
         return {
             "the hardware monitor": self._follow_hardware,
             "the config watch": lambda: self._config.run(has_cluster=client is not None),
-            "the pod watch": self._holders.run,
-            "the MPS watch": self._follow_mps,
-            "provisioning": self._keep_provisioned,
-            "the device plugins": self._plugins.run,
-            "the HTTP server": lambda: http.serve_tcp(*self._http_address, probes),
-            "the control socket": lambda: http.serve_unix(
-                control_socket(self._state_dir), commands
-            ),
-            **({"the Node watch": client.run} if client else {}),
+            "provisioning": self._offering.keep_provisioned,
+            "the device plugins": self._offering.plugins.run,
+            "the pod watch": self._offering.holders.run,
+            "the MPS watch": self._offering.watch_mps,
+            "the health keeper": self._health.run,
+            "repair": self._repairer.run,
+            "the exporter": self._exporter.run,
+            "the NRI plugin": self._containers.run,
+            "the HTTP server": self._endpoints.serve_public,
+            "the control socket": self._endpoints.serve_control,
+            "the Node watch": self._report.run,
         }
 
-    def status(self) -> Status:
-        inventory = self._situation.inventory
+    def _snapshot(self) -> Snapshot:
+        return self._offering.snapshot
+
+    def _status(self) -> Status:
+        now, client = self._snapshot(), self._report.client
+        problems = [
+            client.problem if client else None,
+            self._health.problem,
+            self._exporter.problem,
+        ]
         return build_status(
-            inventory,
-            self._provision.plan,
-            self._offers,
-            faults=unhealthy_gpus(inventory, self._fatal_xids),
-            plugins=self._plugins.statuses(),
+            now.inventory,
+            now.provision.plan,
+            now.offers,
+            health=self._health.health,
+            held=now.held,
+            usage=self._exporter.usage,
+            plugins=self._offering.plugins.statuses(),
             config=self._config.status,
-            problem=self._provision.problem,
-            cluster_problem=self._report.client.problem if self._report.client else None,
+            obstacle=now.provision.problem,
+            problems=tuple(filter(None, problems)),
+            nri=self._containers.state,
         )
 
     async def _follow_hardware(self) -> None:
-        while True:
-            monitor = Monitor(self._machine, self._on_xid, repair=True)
-            async with contextlib.aclosing(monitor.inventories()) as inventories:
-                async for inventory in inventories:
-                    settings = self._config.settings
-                    if not settings.simulate and real_machine(settings) != self._machine:
-                        self._machine = real_machine(settings)
-                        break  # A reload has moved the driver.
-                    is_first = self._latest_inventory is None
-                    if is_first and inventory.driver_problem and settings.fail_on_init_error:
-                        raise GpuletError(inventory.driver_problem)
-                    self._journal.inventory(inventory)
-                    self._latest_inventory = inventory
-                    self._changed.ring()
+        async with contextlib.aclosing(self._monitor.observations()) as observations:
+            async for observation in observations:
+                problem = observation.inventory.driver_problem
+                if problem and self._inventory is None and self._config.settings.fail_on_init_error:
+                    raise GpuletError(problem)
+                self._inventory = observation.inventory
+                self._health.observe(observation)
+                self._offer()
 
-    async def _keep_provisioned(self) -> None:
-        await self._holders.refresh()
-        while True:
-            await self._changed.sleep(None)
-            if self._latest_inventory and self._config.status.loaded:
-                await self._provide(self._latest_inventory, self._config.settings)
+    def _offer(self) -> None:
+        if self._inventory and self._config.status.loaded:
+            situation = Situation(self._monitor.machine, self._inventory, self._config.settings)
+            self._offering.follow(situation)
 
-    async def _provide(self, inventory: Inventory, settings: Settings) -> None:
-        def provide() -> tuple[Situation, Provision]:
-            matters = not FOR_NVIDIA_RUNTIME.isdisjoint(settings.device_list_strategy)
-            has_runtime = matters and read_runtime(settings).has_nvidia_runtime
-            situation = Situation(self._machine, inventory, settings, has_runtime)
-            return situation, self._provisioner.provide(situation)
-
-        earlier = self._provision
-        self._situation, self._provision = await off_loop(provide)
-        plan = self._provision.plan
-        if plan != earlier.plan:
-            self._replanned.ring()
-        self._changing |= reshaped_gpus(earlier.plan.offers, plan.offers)
-        self._journal.plan(plan, settings.notes, self._provision.problem)
-        self._publish()
-        self._report.describe(self._situation, plan)
-        if self._changing:
-            await asyncio.sleep(ADMISSION_SECONDS)
-            await self._holders.refresh()
-            self._changing.clear()
-            self._publish()
-
-    async def _follow_mps(self) -> None:
-        while True:
-            is_down = any(self._mps.values())
-            await self._replanned.sleep(MPS_CHECK_SECONDS / (3 if is_down else 1))
-            problems = await mps_problems(self._situation, self._provision.plan)
-            if problems != self._mps:
-                self._mps = problems
-                self._publish()
+    def _faults(self) -> dict[str, str]:
+        faults: dict[str, str] = {}
+        for uuid, health in self._health.health.items():
+            faults |= {name: fault.cause for name, fault in health.mig_faults.items()}
+            faults |= {uuid: health.fault.cause} if health.fault else {}
+        return faults
 
     def _vet(self, settings: Settings) -> None:
-        if errors := build_plan(self._situation.inventory, settings).errors:
+        if errors := build_plan(self._snapshot().inventory, settings).errors:
             raise InputError(errors[0])
 
-    def _on_xid(self, event: XidEvent) -> None:
-        if xids.is_fatal(event.code) and event.uuid not in self._fatal_xids:
-            self._fatal_xids[event.uuid] = event.code
-            self._publish()
+    def _on_config(self) -> None:
+        if not self._config.settings.simulate:
+            self._monitor.move_to(real_machine(self._config.settings))
+        self._offer()
 
-    def _on_holdings(self) -> None:
-        self._publish()
-        if self._holders.eager:
-            # Listing makes the kubelet forget finished pods; this makes it write that down.
-            self._plugins.repeat_listings()
+    def _on_node(self, node: NodeView) -> None:
+        self._config.on_node(node)
+        self._health.on_node(node)
 
-    def _publish(self) -> None:
-        inventory, planned = self._situation.inventory, self._provision.plan.offers
-        obstacles = Obstacles(
-            node=self._provision.problem,
-            faults=unhealthy_gpus(inventory, self._fatal_xids),
-            outdated=outdated(locate(self._holders.holdings, inventory), planned),
-            changing=self._changing,
-            mps=self._mps,
+    def _on_publish(self) -> None:
+        self._report.follow(
+            self._snapshot(), self._offering.plugins.statuses(), self._health.condition
         )
-        self._offers = withhold(planned, obstacles)
-        self._plugins.publish(self._offers)
-        self._holders.set_eager(bool(obstacles.outdated))
-        if not (inventory.driver_problem or obstacles.node):
-            self._journal.offers(self._offers)
-        serving = frozenset(
-            plugin.name
-            for plugin in self._plugins.statuses()
-            if plugin.state is PluginState.REGISTERED and plugin.healthy
-        )
-        self._report.lift_taint(self._config.settings.startup_taint, serving)
 
-    def _readyz(self) -> http.Response:
-        status = self.status()
-        code = HTTPStatus.OK if status.ready else HTTPStatus.SERVICE_UNAVAILABLE
-        return http.Response(f"{printable(status.summary)}\n".encode(), code)
-
-    def _status_json(self) -> http.Response:
-        return http.Response(msgspec.json.encode(self.status()), content_type="application/json")
+    def _on_allocate(self, resource: str, seconds: float, granted: bool) -> None:
+        self._exporter.count_allocation(resource, seconds, granted)
+        self._offering.holders.expect_change()

@@ -2,14 +2,22 @@
 
 import http.client
 import socket
+from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
 
-from gpulet.errors import GpuletError
+from gpulet.errors import GpuletError, InputError
+from gpulet.model.base import Value
+from gpulet.model.health import Action
 from gpulet.model.status import Status
 
 DEADLINE_SECONDS = 10
+
+
+class GpuCommand(Value, frozen=True):
+    action: Action
+    gpu: str
 
 
 def control_socket(state_dir: Path) -> Path:
@@ -17,15 +25,23 @@ def control_socket(state_dir: Path) -> Path:
 
 
 def fetch_status(state_dir: Path) -> Status:
+    return msgspec.json.decode(_call(state_dir, "GET", "/status"), type=Status)
+
+
+def send_command(state_dir: Path, command: GpuCommand) -> str:
+    return _call(state_dir, "POST", "/gpu", msgspec.json.encode(command)).decode()
+
+
+def _call(state_dir: Path, method: str, route: str, body: bytes | None = None) -> bytes:
     path = control_socket(state_dir)
     connection = http.client.HTTPConnection("gpulet")
     try:
         with socket.socket(socket.AF_UNIX) as connection.sock:
             connection.sock.settimeout(DEADLINE_SECONDS)
             connection.sock.connect(str(path))
-            connection.request("GET", "/status")
+            connection.request(method, route, body)
             response = connection.getresponse()
-            body = response.read()
+            answer = response.read()
     except PermissionError as error:
         raise GpuletError(f"{path} is for the agent's user only; run this as root") from error
     except (OSError, http.client.HTTPException) as error:
@@ -33,6 +49,7 @@ def fetch_status(state_dir: Path) -> Status:
             f"no agent answers at {path}; start `gpulet agent`, "
             "or set GPULET_STATE_DIR to its state folder"
         ) from error
-    if response.status != http.HTTPStatus.OK:
-        raise GpuletError(body.decode(errors="replace").strip())
-    return msgspec.json.decode(body, type=Status)
+    if response.status != HTTPStatus.OK:
+        kind = InputError if response.status == HTTPStatus.BAD_REQUEST else GpuletError
+        raise kind(answer.decode(errors="replace").strip())
+    return answer

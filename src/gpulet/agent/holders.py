@@ -12,7 +12,9 @@ from gpulet.model.offers import Holding
 from gpulet.system.tasks import Alarm
 
 CHECK_SECONDS = 10
-EAGER_CHECK_SECONDS = 1
+EAGER_CHECK_SECONDS = 0.7
+# Lets the kubelet record an allocation, and spares it a call for each of a burst.
+RECORDING_SECONDS = 0.3
 
 
 class Holders:
@@ -25,6 +27,9 @@ class Holders:
         self.eager = False
         """Set while a GPU waits for a pod to go."""
 
+    def expect_change(self) -> None:
+        self._alarm.ring()
+
     def set_eager(self, eager: bool) -> None:
         if eager and not self.eager:
             self._alarm.ring()
@@ -33,8 +38,8 @@ class Holders:
     async def run(self) -> None:
         while True:
             await self._alarm.sleep(EAGER_CHECK_SECONDS if self.eager else CHECK_SECONDS)
+            await asyncio.sleep(RECORDING_SECONDS)
             await self.refresh()
-            await asyncio.sleep(EAGER_CHECK_SECONDS / 2)
 
     async def refresh(self) -> None:
         """The checkpoint covers what the list leaves out: init containers, and every pod while

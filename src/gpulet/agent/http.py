@@ -5,7 +5,7 @@ import contextlib
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -19,6 +19,7 @@ from gpulet.system.sockets import is_listening
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 32
+MAX_BODY_BYTES = 4096
 CLIENT_DEADLINE_SECONDS = 10
 LOOP_DEADLINE_SECONDS = 5
 RETRY_SECONDS = 1
@@ -31,7 +32,8 @@ class Response:
     content_type: str = "text/plain; charset=utf-8"
 
 
-Routes = Mapping[str, Callable[[], Response]]
+Routes = Mapping[str, Callable[[bytes], Awaitable[Response]]]
+"""By method and path. Each is given the request's body."""
 
 
 def parse_address(address: str) -> tuple[str, int]:
@@ -87,16 +89,26 @@ def _accepting(listener: socket.socket, routes: Routes) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     slots = threading.Semaphore(MAX_CONNECTIONS)
 
-    async def call(path: str) -> Response:
-        if path not in routes:
+    async def call(route: str, body: bytes) -> Response:
+        if route not in routes:
             return Response(f"try {', '.join(routes)}\n".encode(), HTTPStatus.NOT_FOUND)
-        return routes[path]()
+        return await routes[route](body)
 
     class Handler(BaseHTTPRequestHandler):
         timeout = CLIENT_DEADLINE_SECONDS
 
         def do_GET(self) -> None:
-            answer = asyncio.run_coroutine_threadsafe(call(self.path.partition("?")[0]), loop)
+            self.answer(b"")
+
+        def do_POST(self) -> None:
+            length = self.headers.get("Content-Length", "")[:9]
+            self.answer(
+                self.rfile.read(min(int(length), MAX_BODY_BYTES)) if length.isdecimal() else b""
+            )
+
+        def answer(self, body: bytes) -> None:
+            route = f"{self.command} {self.path.partition('?')[0]}"
+            answer = asyncio.run_coroutine_threadsafe(call(route, body), loop)
             try:
                 response = answer.result(LOOP_DEADLINE_SECONDS)
             except TimeoutError:

@@ -2,17 +2,20 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from gpulet.agent.provisioner import Situation
+from gpulet.agent.snapshot import Snapshot
 from gpulet.cluster.credentials import has_credentials
 from gpulet.cluster.node import NodeClient
 from gpulet.config.settings import Settings
-from gpulet.model.cluster import Event, NodeView, NodeWishes
+from gpulet.model.cluster import Condition, Event, NodeView, NodeWishes
+from gpulet.model.hardware import Inventory
 from gpulet.model.offers import Plan
+from gpulet.model.status import PluginState, ResourceStatus
 from gpulet.policy.labels import feature_file_text, feature_labels, gke_driver_annotations
 from gpulet.system.files import read_if_present, write_file
 from gpulet.system.logs import Notice
@@ -41,30 +44,43 @@ class NodeReport:
         self._described: object = None
         self._wishes = NodeWishes()
         self._file_notice = Notice(log)
-        if not has_credentials(settings.kubeconfig):
-            log.info("no cluster credentials: serving the kubelet, but writing no labels or events")
-        elif not settings.node_name:
+        self._has_credentials = has_credentials(settings.kubeconfig)
+        if self._has_credentials and settings.node_name:
+            self.client = NodeClient(settings.node_name, settings.kubeconfig, on_node)
+
+    async def run(self) -> None:
+        if self.client:
+            await self.client.run()
+        elif self._has_credentials:
             log.warning("NODE_NAME is not set, so no labels or events are written")
         else:
-            self.client = NodeClient(settings.node_name, settings.kubeconfig, on_node)
+            log.info("no cluster credentials: serving the kubelet, but writing no labels or events")
 
     def record(self, event: Event) -> None:
         if self.client:
             self.client.record(event)
 
-    def describe(self, situation: Situation, plan: Plan) -> None:
+    def follow(
+        self, now: Snapshot, plugins: Iterable[ResourceStatus], condition: Condition | None
+    ) -> None:
+        serving = frozenset(
+            p.name for p in plugins if p.state is PluginState.REGISTERED and p.healthy
+        )
+        taint = now.settings.startup_taint if serving else None
+        self._wish(taint_to_lift=taint, serving=serving, condition=condition)
+        # Before the first survey there is nothing to say, and saying so would remove every label.
+        if now.inventory != Inventory():
+            self._describe(now.situation, now.provision.plan)
+
+    def _describe(self, situation: Situation, plan: Plan) -> None:
         if (situation, plan) == self._described:
             return
         settings, driver = situation.settings, situation.inventory.driver
         labels = node_labels(situation, plan, self._started_at)
         version = driver.version if driver and settings.publish_driver_version else None
-        annotations = gke_driver_annotations(version) if version else {}
-        self._wish(labels=labels, annotations=annotations)
+        self._wish(labels=labels, annotations=gke_driver_annotations(version))
         if self._write_feature_file(settings, labels):
             self._described = (situation, plan)
-
-    def lift_taint(self, key: str, serving: frozenset[str]) -> None:
-        self._wish(taint_to_lift=key if serving else None, serving=serving)
 
     def _wish(self, **changes: object) -> None:
         earlier, self._wishes = self._wishes, replace(self._wishes, **changes)

@@ -10,6 +10,7 @@ from gpulet.hardware.machine import Machine
 from gpulet.model.edits import ContainerEdits
 from gpulet.model.hardware import Driver, Inventory
 from gpulet.model.offers import Plan
+from gpulet.model.runtime import RuntimeSetup
 from gpulet.policy import delivery
 from gpulet.policy.cdi_devices import gpu_devices
 from gpulet.policy.driver_mounts import DriverMounts, plan_driver_mounts
@@ -25,7 +26,7 @@ class Situation:
     machine: Machine
     inventory: Inventory
     settings: Settings
-    has_nvidia_runtime: bool
+    runtime: RuntimeSetup | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Provisioner:
         return self._links.revision(), [file_revision(spec) for spec in self._specs]
 
     def _plan(self, situation: Situation, driver: Driver) -> Provision:
-        settings, has_runtime = situation.settings, situation.has_nvidia_runtime
+        settings = situation.settings
+        has_runtime = bool(situation.runtime and situation.runtime.has_nvidia_runtime)
         mounts = plan_driver_mounts(driver, str(self._links.folder), _gke_folders(situation))
         plan = build_plan(situation.inventory, settings)
         offers = tuple(

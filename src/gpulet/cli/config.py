@@ -40,7 +40,7 @@ def check(call: Namespace) -> int:
     resources = {o.resource: sum(device.capacity for device in o.devices) for o in plan.offers}
     devices = device_statuses(inventory, plan.offers)
     if call.json:
-        labels = node_labels(Situation(machine, inventory, settings, False), plan, int(time.time()))
+        labels = node_labels(Situation(machine, inventory, settings), plan, int(time.time()))
         result = {"resources": resources, "devices": devices, "labels": labels}
         print(to_json(result | {"invalid": invalid, "notes": notes}), end="")
     else:

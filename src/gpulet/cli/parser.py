@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from gpulet import __version__
+from gpulet.cli.cdi_parser import add_cdi_commands
+from gpulet.cli.sim_parser import add_sim_commands
 from gpulet.config.options import Option
 from gpulet.config.resolve import Given, read_given
 from gpulet.config.settings import IGNORED, OPTIONS, Settings
@@ -128,47 +130,26 @@ def build_parser() -> Parser:
     check.usage = "%(prog)s [FLAG...] FILE"
     check.add_argument("file", metavar="FILE")
     config.add("schema", "config:schema", "Print the config file's JSON Schema.", ())
-    commands.add("status", "status:run", "Show GPUs, resources, health and topology.", json=True)
+    summary = "Show GPUs, resources, health, holders and topology."
+    status = commands.add("status", "status:run", summary, json=True)
+    status.add_argument("--watch", action="store_true", help="Keep showing it.")
+    _add_gpu(commands.group("gpu", "Take a GPU out of service, or put it back."))
+    add_cdi_commands(commands.group("cdi", "Describe the GPUs to Docker, Podman and others."))
     commands.add("demo", "demo:run", "Tour the agent on a simulated node.", ())
     snapshot = commands.add(
         "snapshot", "snapshot:run", "Record this node as a profile.", NODE_SETTINGS, json=True
     )
     snapshot.add_argument("file", nargs="?", metavar="FILE", help="Default: standard output.")
-    _add_sim(commands.group("sim", "Inject and clear faults in a simulated node."))
+    add_sim_commands(commands.group("sim", "Inject and clear faults in a simulated node."))
     return parser
 
 
-def _add_sim(commands: Commands) -> None:
-    gpu: dict[str, Any] = {"metavar": "GPU", "help": "An index or a UUID."}
-    commands.add("profiles", "sim:profiles", "List the built-in profiles.", (), json=True)
-    xid = commands.add("xid", "sim:xid", "Raise an XID error on a GPU.")
-    xid.add_argument("gpu", **gpu)
-    xid.add_argument("code", type=int, metavar="CODE", help="Such as 79, or the harmless 31.")
-    faults = (
-        ("lose", "lost", "Make a GPU fall off the bus."),
-        ("hang", "hang", "Make every NVML call on a GPU hang."),
-        ("crash", "crash", "Make every NVML call on a GPU kill its caller."),
-    )
-    for name, fault, summary in faults:
-        inject = commands.add(name, "sim:inject", summary)
-        inject.add_argument("gpu", **gpu)
-        inject.set_defaults(fault=fault)
-    clear = commands.add("clear", "sim:clear", "Clear the faults of one GPU, or of all.")
-    clear.add_argument("gpu", nargs="?", **gpu)
-
-    mig = commands.add("mig", "sim:mig", "Cut a GPU into MIG devices, or turn MIG off.")
-    mig.add_argument("gpu", **gpu)
-    profiles = "One for each device, such as 1g.5gb or 1c.3g.20gb; or the word off."
-    mig.add_argument("profiles", nargs="*", default=[], metavar="PROFILE", help=profiles)
-
-    driver = commands.group("driver", "Change the simulated driver.")
-    driver.add("remove", "sim:remove_driver", "Unload the driver and delete its files.")
-    install = driver.add("install", "sim:install_driver", "Install a driver over the current one.")
-    install.add_argument("version", nargs="?", metavar="VERSION", help="Default: the profile's.")
-    install.add_argument("--cuda", metavar="VERSION", help="The CUDA version that it supports.")
-    install.add_argument(
-        "--without", action="append", default=[], metavar="LIBRARY", help="Leave a library out."
-    )
-    install.add_argument(
-        "--no-reload", action="store_true", help="Keep the old kernel module: a version mismatch."
-    )
+def _add_gpu(commands: Commands) -> None:
+    for action, summary in (
+        ("disable", "Withhold a GPU from new pods until it is enabled."),
+        ("enable", "Undo disable."),
+        ("clear", "Forget a GPU's faults, once it has been repaired."),
+    ):
+        command = commands.add(action, "gpu:run", summary)
+        command.add_argument("gpu", metavar="GPU", help="An index, a UUID or a PCI address.")
+        command.set_defaults(action=action)

@@ -1,12 +1,22 @@
+import sys
+import time
 from argparse import Namespace
 from pathlib import Path
+from typing import NoReturn
+
+import msgspec
 
 from gpulet.agent.control import fetch_status
 from gpulet.cli.output import print_line, print_table, styled, to_json
 from gpulet.cli.parser import settings_of
+from gpulet.errors import GpuletError
 from gpulet.model.hardware import Link
 from gpulet.model.status import DeviceStatus, GpuStatus, Status
+from gpulet.system.logs import printable
 
+WATCH_SECONDS = 2
+CLEAR_SCREEN = "\x1b[H\x1b[J"
+RECENT_RECORDS = 5
 LEGEND = (
     "NV#: # NVLinks; NVS#: # links to NVSwitch; BOARD: one board; PIX, PXB: one or more PCIe\n"
     "switches; PHB: one host bridge; NODE: one CPU; SYS: across CPUs"
@@ -14,7 +24,10 @@ LEGEND = (
 
 
 def run(call: Namespace) -> int:
-    status = fetch_status(Path(settings_of(call).state_dir))
+    state_dir = Path(settings_of(call).state_dir)
+    if call.watch:
+        _watch(state_dir, as_json=call.json)
+    status = fetch_status(state_dir)
     if call.json:
         print(to_json(status), end="")
     else:
@@ -22,17 +35,36 @@ def run(call: Namespace) -> int:
     return 0 if status.is_well else 1
 
 
+def _watch(state_dir: Path, *, as_json: bool) -> NoReturn:
+    """Outlasts a restart of the agent. JSON comes as one status a line."""
+    while True:
+        try:
+            status = fetch_status(state_dir)
+        except GpuletError as error:
+            print(printable(f"gpulet: {error}"), file=sys.stderr)
+        else:
+            if as_json:
+                print(msgspec.json.encode(status).decode())
+            else:
+                print(CLEAR_SCREEN if sys.stdout.isatty() else "", time.strftime("%X"), sep="")
+                print_status(status)
+        sys.stdout.flush()
+        time.sleep(WATCH_SECONDS)
+
+
 def print_status(status: Status) -> None:
     print_line(f"{'Ready' if status.ready else 'Not ready'}: {status.summary}")
     if driver := status.driver:
         cuda = f" (CUDA {driver.cuda_version})" if driver.cuda_version else ""
         print_line(f"Driver: {driver.version or driver.platform}{cuda} under {driver.root}")
-    facts = {
-        "Config": status.config.file,
-        "Refused config": status.config.problem,
-        "Cluster": status.cluster_problem,
-    }
-    for title, fact in facts.items():
+    facts = [
+        ("Config", status.config.file),
+        ("NRI", status.nri),
+        ("Refused config", status.config.problem),
+        *(("Problem", problem) for problem in status.problems),
+        *(("Leak", leak.message) for leak in status.leaks),
+    ]
+    for title, fact in facts:
         if fact:
             print_line(f"{title}: {fact}")
     if status.resources:
@@ -47,6 +79,8 @@ def print_status(status: Status) -> None:
             ["gpu", "uuid", "model", "memory", "minor", "pci", "numa", "health"],
             map(_gpu_row, status.gpus),
         )
+    _print_use(status.gpus)
+    _print_health(status.gpus)
     faults = {gpu.reason for gpu in status.gpus} | {None}
     if (
         any(d.shares or d.mig_profile or d.withheld not in faults for d in status.devices)
@@ -61,6 +95,38 @@ def print_status(status: Status) -> None:
             [[a.index, *(_link_name(a.links.get(b.uuid or "")) for b in linked)] for a in linked],
         )
         print(LEGEND)
+
+
+def _print_use(gpus: tuple[GpuStatus, ...]) -> None:
+    rows = []
+    for gpu in gpus:
+        names = (f"{h.namespace}/{h.pod}" if h.pod else f"pod {h.pod_uid}" for h in gpu.holders)
+        busy, used = gpu.utilization_percent, gpu.memory_used_bytes
+        if gpu.holders or busy or used:
+            amounts = [
+                None if busy is None else f"{busy:.0f}%",
+                None if used is None else f"{used >> 20} MiB",
+            ]
+            rows.append([gpu.index, *amounts, ", ".join(dict.fromkeys(names)) or None])
+    if rows:
+        print()
+        print_table(["gpu", "busy", "used", "held by"], rows)
+
+
+def _print_health(gpus: tuple[GpuStatus, ...]) -> None:
+    for gpu in gpus:
+        health = gpu.health
+        faults = filter(None, [health.fault, *health.mig_faults.values()])
+        lines = [f"remedy: {remedy}" for remedy in dict.fromkeys(fault.remedy for fault in faults)]
+        lines += (f"warning: {warning}" for warning in health.warnings)
+        for record in health.history[-RECENT_RECORDS:]:
+            lines.append(
+                f"{time.strftime('%Y-%m-%d %X', time.localtime(record.time))} {record.text}"
+            )
+        if lines:
+            print(f"\nGPU {gpu.index}")
+            for line in lines:
+                print_line(f"  {line}")
 
 
 def print_devices(devices: tuple[DeviceStatus, ...]) -> None:

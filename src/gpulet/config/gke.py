@@ -38,6 +38,7 @@ def gke_values(settings: Settings) -> dict[str, Any]:
     values: dict[str, Any] = {
         "nvidia_driver_root": settings.host_path,
         "sharing": _sharing(config),
+        "critical_xids": config.HealthCriticalXid,
     }
     # GKE's own manifest mounts these two folders; a process on the host has no need of them.
     sees_host_path = os.path.isdir(f"{settings.host_root}/{settings.host_path}")

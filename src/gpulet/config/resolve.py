@@ -11,7 +11,7 @@ from gpulet.config.settings import GKE_FLAGS, IGNORED, OPTIONS, SETTINGS, Settin
 from gpulet.errors import InputError, suggest
 
 # Where an empty flag switches something off. Elsewhere, and in a variable, empty means unset.
-MAY_BE_EMPTY = {"machine_type_file", "startup_taint"}
+MAY_BE_EMPTY = {"machine_type_file", "startup_taint", "nri_socket"}
 ANNOTATION_PREFIX = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/")
 
 
@@ -66,6 +66,8 @@ def _settings(values: dict[str, Any], sources: dict[str, str]) -> Settings:
     if not ANNOTATION_PREFIX.fullmatch(settings.cdi_annotation_prefix):
         source = sources["cdi_annotation_prefix"]
         raise InputError(f"{source}: write a domain and a slash, as in cdi.k8s.io/")
+    if not 100 <= settings.collect_interval <= 3_600_000:
+        raise InputError(f"{sources['collect_interval']}: give 100 to 3600000 milliseconds")
     if not settings.device_list_strategy:
         raise InputError(f"{sources['device_list_strategy']}: name at least one strategy")
     for name in ("mps_root", "container_path", "container_vulkan_icd_path", "host_path"):

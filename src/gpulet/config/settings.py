@@ -13,6 +13,9 @@ CONFIG = Group("config file")
 DRIVER = Group("driver")
 DEVICES = Group("devices")
 NODE = Group("node labels")
+HEALTH = Group("health")
+METRICS = Group("metrics")
+CONTAINERS = Group("containers")
 GKE = Group("GKE mode, which any of these turns on")
 
 
@@ -23,7 +26,8 @@ class Settings:
         "/var/lib/gpulet", "The state folder: the same path on the host and in the agent's pod.",
         names="GPULET_STATE_DIR")
     http_address: str = AGENT(
-        ":9400", "Where the read-only HTTP endpoints listen.", names="GPULET_HTTP_ADDRESS")
+        ":9400", "Where the read-only HTTP endpoints listen.",
+        names="-a --address GPULET_HTTP_ADDRESS DCGM_EXPORTER_LISTEN")
     kubelet_socket: str = AGENT(
         "/var/lib/kubelet/device-plugins/kubelet.sock",
         "The kubelet's registration socket. The agent's own sockets go beside it.")
@@ -103,6 +107,46 @@ class Settings:
         True, "If false, write that file to Node Feature Discovery's usual folder.",
         "flags.useNodeFeatureAPI", "GFD_USE_NODE_FEATURE_API USE_NODE_FEATURE_API")
 
+    disable_healthchecks: str = HEALTH(
+        "", "XIDs to ignore; xids for all of them; all for no checks.", "health.disableChecks",
+        "DP_DISABLE_HEALTHCHECKS")
+    enable_healthchecks: str = HEALTH(
+        "", "XIDs that always withdraw a GPU, or all.", "health.enableChecks",
+        "DP_ENABLE_HEALTHCHECKS")
+    critical_xids: tuple[int, ...] = HEALTH(
+        (), "The same, as GKE's plugin names them.", "health.criticalXids", "XID_CONFIG")
+    condition_type: str = HEALTH(
+        "GPUHealthy", "The type of the Node's condition.", "health.conditionType",
+        "GPULET_CONDITION_TYPE")
+    repair: bool = HEALTH(
+        False, "Evict the pods of a GPU that needs a reset, and reset it.", "health.repair",
+        "GPULET_REPAIR")
+
+    collectors: str | None = METRICS(
+        None, "A counters CSV that lists the series to export.", "metrics.collectors",
+        "-f DCGM_EXPORTER_COLLECTORS")
+    collect_interval: int = METRICS(
+        30_000, "Milliseconds between readings.", "metrics.collectInterval",
+        "-c --gpu-metrics-collection-interval DCGM_EXPORTER_INTERVAL")
+    web_config_file: str | None = METRICS(
+        None, "Turns on TLS and authentication.", "metrics.webConfigFile",
+        "DCGM_EXPORTER_WEB_CONFIG_FILE")
+    no_hostname: bool = METRICS(
+        False, "Leave out the Hostname label.", "metrics.noHostname", "DCGM_EXPORTER_NO_HOSTNAME")
+    use_old_namespace: bool = METRICS(
+        False, "Use the label names of dcgm-exporter 1.", "metrics.useOldNamespace",
+        "DCGM_EXPORTER_USE_OLD_NAMESPACE")
+    replace_blanks_in_model_name: bool = METRICS(
+        False, "Write modelName with dashes.", "metrics.replaceBlanksInModelName",
+        "DCGM_EXPORTER_REPLACE_BLANKS_IN_MODEL_NAME")
+
+    nri_socket: str = CONTAINERS(
+        "/var/run/nri/nri.sock", "The runtime's NRI socket on the host. Empty for none.",
+        names="GPULET_NRI_SOCKET")
+    observer_namespaces: tuple[str, ...] = CONTAINERS(
+        (), "Namespaces whose pods may see every GPU without consuming any.",
+        "observers.namespaces", "GPULET_OBSERVER_NAMESPACES")
+
     gke: bool = GKE(False, "Behave as GKE's device plugin does.", names="GPULET_GKE")
     gpu_config: str = GKE("/etc/nvidia/gpu_config.json", "GKE's config file.", names="-")
     host_path: str = GKE("/home/kubernetes/bin/nvidia", "The driver on the host.", names="-")
@@ -115,6 +159,10 @@ class Settings:
         "/device-plugin", "The kubelet's socket folder, if it is mounted here.", names="-")
     publish_driver_version: bool = GKE(
         False, "Annotate the Node with the driver's version.", names="-")
+
+    enable_container_gpu_metrics: bool = GKE(
+        False, "Also serve /metrics on GKE's port.", names="-")
+    gpu_metrics_port: int = GKE(2112, "That port.", names="-")
 
     resources: Resources = Resources()
     sharing: Sharing = Sharing()
@@ -153,9 +201,6 @@ IGNORED = {
         ("signal", str, ONE_PROCESS, None, ""),
         ("process_to_signal", str, ONE_PROCESS, None, ""),
         ("enable_health_monitoring", bool, "health is always monitored", None, "-"),
-        ("enable_container_gpu_metrics", bool, "the agent has no metrics", None, "-"),
-        ("gpu_metrics_port", str, "the agent has no metrics", None, "-"),
-        ("gpu_metrics_collection_interval", str, "the agent has no metrics", None, "-"),
         ("gpu_fraction_divisor_file", str, "it changes no ID or reply", None, "-"),
         ("logtostderr", bool, ONE_LOG, None, "-"),
         ("alsologtostderr", bool, ONE_LOG, None, "-"),
@@ -170,5 +215,4 @@ IGNORED = {
 OPTIONS = SETTINGS | IGNORED
 GKE_FLAGS = {name for name, option in SETTINGS.items() if option.group == GKE.title} | {
     "enable_health_monitoring",
-    "enable_container_gpu_metrics",
 }

@@ -1,6 +1,7 @@
 """Keeps an inventory of the node current, whatever the driver does."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable
 
@@ -20,6 +21,7 @@ from gpulet.hardware.pci import Bus, BusScan
 from gpulet.hardware.revisions import file_revision
 from gpulet.hardware.survey import Findings, Survey, Timing
 from gpulet.model.hardware import Driver, Gpu, Inventory, XidEvent
+from gpulet.model.health import Observation
 from gpulet.system.logs import Notice
 from gpulet.system.tasks import Alarm, off_loop
 
@@ -76,6 +78,21 @@ class Monitor:
                 await self._alarm.sleep(self._timing.poll * 0.9)
         finally:
             self._survey.close()
+
+    async def observations(self) -> AsyncGenerator[Observation, None]:
+        async with contextlib.aclosing(self.inventories()) as inventories:
+            async for inventory in inventories:
+                yield Observation(inventory)
+
+    @property
+    def machine(self) -> Machine:
+        return self._machine
+
+    def move_to(self, machine: Machine) -> None:
+        """Looks for the driver elsewhere from the next poll on."""
+        if machine != self._machine:
+            self._machine, self._search = machine, DriverSearch(machine)
+            self._alarm.ring()
 
     async def first_inventory(self) -> Inventory:
         inventories = self.inventories()

@@ -18,7 +18,7 @@ from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.kubelet.neighbours import Neighbours, look_around, socket_name
 from gpulet.kubelet.pod_resources import healthy_ids
-from gpulet.kubelet.service import OPTIONS, PluginService, Voice
+from gpulet.kubelet.service import OPTIONS, OnAllocate, PluginService, Voice
 from gpulet.model.offers import Offer
 from gpulet.model.status import PluginState, ResourceStatus
 from gpulet.system.files import file_revision
@@ -42,9 +42,12 @@ class KubeletSockets:
 
 
 class Plugin:
-    def __init__(self, offer: Offer, sockets: KubeletSockets, started_at: float) -> None:
+    def __init__(
+        self, offer: Offer, sockets: KubeletSockets, started_at: float, on_allocate: OnAllocate
+    ) -> None:
         self.alarm = Alarm()
-        self.service = PluginService(offer, on_stream_change=self.alarm.ring)
+        self.service = PluginService(offer, self.alarm.ring, on_allocate)
+        self._registrations = 0
         self._resource = offer.resource
         self._kubelet = sockets
         self._socket = sockets.registration.with_name(socket_name(offer.resource, started_at))
@@ -58,12 +61,15 @@ class Plugin:
         devices = self.service.offer.devices
         capacity = sum(device.capacity for device in devices)
         healthy = sum(device.capacity for device in devices if not device.withheld)
-        return ResourceStatus(self._resource, capacity, healthy, self._state, self._reason)
+        return ResourceStatus(
+            self._resource, capacity, healthy, self._state, self._reason, self._registrations
+        )
 
     async def run(self) -> None:
         try:
             while True:
                 if await self._register():
+                    self._registrations += 1
                     registered_at = time.monotonic()
                     cause = await self._stay_registered()
                     log.info("%s: %s", self._resource, cause)

@@ -3,6 +3,7 @@
 import asyncio
 import enum
 import logging
+import time
 from collections.abc import Callable
 
 import grpc
@@ -17,6 +18,9 @@ log = logging.getLogger(__name__)
 
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
 NO_DEVICES = api.ListAndWatchResponse()
+
+OnAllocate = Callable[[str, float, bool], None]
+"""Is told the resource, the seconds taken, and whether the request was granted."""
 
 
 class Voice(enum.Enum):
@@ -47,7 +51,10 @@ class Tables:
 
 
 class PluginService:
-    def __init__(self, offer: Offer, on_stream_change: Callable[[], None]) -> None:
+    def __init__(
+        self, offer: Offer, on_stream_change: Callable[[], None], on_allocate: OnAllocate
+    ) -> None:
+        self._on_allocate = on_allocate
         self._tables = Tables(offer)
         self._on_stream_change = on_stream_change
         self._updates: set[asyncio.Event] = set()
@@ -134,18 +141,20 @@ class PluginService:
     async def _allocate(
         self, request: api.AllocateRequest, context: rpc.Context
     ) -> api.AllocateResponse:
-        tables = self._tables
+        started, tables = time.perf_counter(), self._tables
         response = api.AllocateResponse()
         for container in request.container_requests:
             try:
                 edits = tables.allocator.grant(container.devices_ids)
             except Refusal as refusal:
                 log.warning("refused an allocation: %s", refusal)
+                self._on_allocate(tables.offer.resource, time.perf_counter() - started, False)
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(refusal))
             reply = response.container_responses.add()
             if container.devices_ids:
                 reply.MergeFromString(tables.common_reply)
                 _render(edits, reply)
+        self._on_allocate(tables.offer.resource, time.perf_counter() - started, True)
         return response
 
 

@@ -21,10 +21,18 @@ class NodeState(Value, frozen=True):
     """The resources of which the scheduler sees any."""
 
 
+class Condition(Value, frozen=True):
+    type: str
+    is_true: bool
+    reason: str
+    message: str
+
+
 class NodeWishes(Value, frozen=True):
     labels: dict[str, str] | None = None
     """Every feature label that the Node should have. `None` leaves them as they are."""
     annotations: dict[str, str] = {}
+    condition: Condition | None = None
     taint_to_lift: str | None = None
     serving: frozenset[str] = frozenset()
     """The taint stays until the Node shows these, or an autoscaler would see it as useless."""

@@ -1,10 +1,12 @@
 """What `gpulet status` shows, as text and as JSON alike."""
 
 import enum
+from typing import Literal
 
 from gpulet.model.base import Value
 from gpulet.model.hardware import Link, Platform
-from gpulet.model.offers import Shares
+from gpulet.model.health import GpuHealth
+from gpulet.model.offers import Holding, Shares
 
 
 class PluginState(enum.StrEnum):
@@ -19,6 +21,7 @@ class ResourceStatus(Value, frozen=True):
     healthy: int
     state: PluginState
     reason: str | None
+    registrations: int = 0
 
 
 class GpuStatus(Value, frozen=True):
@@ -35,6 +38,10 @@ class GpuStatus(Value, frozen=True):
     pci_address: str | None = None
     numa_node: int | None = None
     links: dict[str, Link] = {}
+    health: GpuHealth = GpuHealth()
+    holders: tuple[Holding, ...] = ()
+    utilization_percent: float | None = None
+    memory_used_bytes: int | None = None
 
 
 class DeviceStatus(Value, frozen=True):
@@ -60,19 +67,38 @@ class DriverStatus(Value, frozen=True):
     cuda_version: str | None
 
 
+class Leak(Value, frozen=True):
+    """A process on a GPU that its pod was not allocated, or a runtime set up to allow that."""
+
+    kind: Literal["process", "runtime"]
+    message: str
+    gpu_uuid: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+
+
 class Status(Value, frozen=True):
     version: str
     ready: bool
     summary: str
     driver: DriverStatus | None
     config: ConfigStatus
-    cluster_problem: str | None
+    problems: tuple[str, ...]
+    """Trouble that costs a feature but no GPU, such as an API server outage."""
     gpus: tuple[GpuStatus, ...]
     resources: tuple[ResourceStatus, ...]
     devices: tuple[DeviceStatus, ...]
+    leaks: tuple[Leak, ...] = ()
+    nri: str | None = None
+    """How the NRI plugin stands."""
 
     @property
     def is_well(self) -> bool:
-        unwell = [self.config.problem, self.cluster_problem, *(d.withheld for d in self.devices)]
+        unwell = [
+            self.config.problem,
+            *self.problems,
+            *self.leaks,
+            *(d.withheld for d in self.devices),
+        ]
         unwell += [gpu.reason or gpu.invalid for gpu in self.gpus if not gpu.excluded]
         return self.ready and not any(unwell)

@@ -35,7 +35,8 @@ def locate(holdings: Iterable[Holding], inventory: Inventory) -> list[Held]:
     by_short_name: dict[str, tuple[str, str]] = {}
     for gpu in reversed(inventory.gpus):
         by_uuid[gpu.uuid] = by_short_name[gke_id(gpu)] = (gpu.uuid, gpu.uuid)
-        by_short_name |= {name: (gpu.uuid, gpu.uuid) for name, _ in WHOLE_PLATFORMS.values()}
+        if inventory.driver and (names := WHOLE_PLATFORMS.get(inventory.driver.platform)):
+            by_short_name[names[0]] = (gpu.uuid, gpu.uuid)
         for device in gpu.mig.devices if gpu.mig else ():
             by_uuid[device.uuid] = by_short_name[gke_id(gpu, device)] = (gpu.uuid, device.uuid)
     held = []

@@ -1,9 +1,10 @@
 """Sums up the agent's state for people and probes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gpulet import __version__
 from gpulet.model.hardware import Gpu, Inventory
+from gpulet.model.health import GpuHealth
 from gpulet.model.offers import Offer, Plan
 from gpulet.model.status import (
     ConfigStatus,
@@ -14,15 +15,10 @@ from gpulet.model.status import (
     ResourceStatus,
     Status,
 )
+from gpulet.model.usage import Usage
+from gpulet.policy.holdings import Held
 
 NO_HARDWARE = "this node has no NVIDIA GPU; idling"
-
-
-def unhealthy_gpus(inventory: Inventory, fatal_xids: Mapping[str, int]) -> dict[str, str]:
-    """Why each GPU that is out of service is so, by UUID."""
-    if inventory.driver_problem:
-        return {gpu.uuid: "the driver is unavailable" for gpu in inventory.gpus}
-    return inventory.unreachable | {uuid: f"XID {code}" for uuid, code in fatal_xids.items()}
 
 
 def driver_notice(inventory: Inventory) -> str | None:
@@ -52,13 +48,21 @@ def build_status(
     plan: Plan,
     offers: tuple[Offer, ...],
     *,
-    faults: Mapping[str, str],
+    health: Mapping[str, GpuHealth],
+    held: Sequence[Held],
+    usage: Mapping[str, Usage],
     plugins: tuple[ResourceStatus, ...],
     config: ConfigStatus,
-    problem: str | None,
-    cluster_problem: str | None,
+    obstacle: str | None,
+    problems: tuple[str, ...],
+    nri: str | None,
 ) -> Status:
-    gpus = [_gpu_status(gpu, faults.get(gpu.uuid), plan) for gpu in inventory.gpus]
+    gpus = [
+        _gpu_status(
+            gpu, inventory, plan, health.get(gpu.uuid, GpuHealth()), held, usage.get(gpu.uuid)
+        )
+        for gpu in inventory.gpus
+    ]
     gpus += [GpuStatus(index, False, reason) for index, reason in inventory.unidentified.items()]
     gpus.sort(key=lambda gpu: gpu.index)
     driver = None
@@ -66,21 +70,33 @@ def build_status(
         cuda = found.cuda_version and "{}.{}".format(*found.cuda_version)
         driver = DriverStatus(found.platform, found.root, found.version, cuda)
     # A failed GPU leaves the agent ready: it must not hold up a rollout of the agent.
-    obstacle = _obstacle(inventory, plugins, config) or problem or next(iter(plan.errors), None)
+    obstacle = _obstacle(inventory, plugins, config) or obstacle or next(iter(plan.errors), None)
     return Status(
         version=__version__,
         ready=obstacle in (None, NO_HARDWARE),
         summary=obstacle or f"{sum(gpu.healthy for gpu in gpus)} of {len(gpus)} GPUs are healthy",
         driver=driver,
         config=config,
-        cluster_problem=cluster_problem,
+        problems=problems,
+        nri=nri,
         gpus=tuple(gpus),
         resources=plugins,
         devices=device_statuses(inventory, offers),
     )
 
 
-def _gpu_status(gpu: Gpu, fault: str | None, plan: Plan) -> GpuStatus:
+def _gpu_status(
+    gpu: Gpu,
+    inventory: Inventory,
+    plan: Plan,
+    health: GpuHealth,
+    held: Sequence[Held],
+    usage: Usage | None,
+) -> GpuStatus:
+    fault = health.fault.cause if health.fault else None
+    fault = "the driver is unavailable" if inventory.driver_problem else fault
+    readings = usage.readings if usage else {}
+    used_mib = readings.get("DCGM_FI_DEV_FB_USED")
     return GpuStatus(
         index=gpu.index,
         healthy=fault is None,
@@ -94,6 +110,10 @@ def _gpu_status(gpu: Gpu, fault: str | None, plan: Plan) -> GpuStatus:
         pci_address=gpu.pci_address,
         numa_node=gpu.numa_node,
         links=gpu.links,
+        health=health,
+        holders=tuple(each.holding for each in held if each.gpu_uuid == gpu.uuid),
+        utilization_percent=readings.get("DCGM_FI_DEV_GPU_UTIL"),
+        memory_used_bytes=None if used_mib is None else int(used_mib) << 20,
     )
 
 

@@ -43,7 +43,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         if path.is_dir() and not path.is_symlink():
-            path.rmdir()  # A container runtime leaves an empty one where a mount source was missing.
+            path.rmdir()  # A runtime leaves an empty one where a mount source was missing.
         temporary.replace(path)
     except BaseException:
         temporary.unlink(missing_ok=True)

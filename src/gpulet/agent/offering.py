@@ -1,0 +1,118 @@
+"""Carries each change of the hardware, the config or the pods through the rules to the kubelet."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from gpulet.agent.holders import Holders
+from gpulet.agent.journal import Journal
+from gpulet.agent.machine import read_runtime
+from gpulet.agent.mps_watch import mps_problems
+from gpulet.agent.provisioner import Provision, Provisioner, Situation
+from gpulet.agent.snapshot import Snapshot
+from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.kubelet.plugins import Plugins
+from gpulet.policy.holdings import locate, outdated
+from gpulet.policy.withholding import Obstacles, reshaped_gpus, withhold
+from gpulet.system.tasks import Alarm, off_loop
+
+# How long an admission that was under way when its ID was withdrawn may take to be recorded.
+ADMISSION_SECONDS = 0.3
+MPS_CHECK_SECONDS = 5
+RUNTIME_CHECK_SECONDS = 10
+
+
+class Offering:
+    """`faults` tells why each GPU or MIG device is out of service, by UUID."""
+
+    def __init__(
+        self,
+        situation: Situation,
+        sockets: KubeletSockets,
+        *,
+        faults: Callable[[], Mapping[str, str]],
+        on_publish: Callable[[], None],
+        on_allocate: Callable[[str, float, bool], None],
+    ) -> None:
+        self.snapshot = Snapshot(situation, Provision())
+        self.plugins = Plugins(sockets, on_allocate)
+        self.holders = Holders(sockets, on_change=self._on_holdings)
+        self._faults, self._on_publish = faults, on_publish
+        self._provisioner = Provisioner(Path(situation.settings.state_dir).absolute())
+        self._journal = Journal()
+        self._wanted: Situation | None = None
+        self._changed, self._replanned = Alarm(), Alarm()
+        self._changing: set[str] = set()
+        self._mps: dict[str, str | None] = {}
+        self._runtime_is_fresh_until = 0.0
+
+    def follow(self, situation: Situation) -> None:
+        self._journal.inventory(situation.inventory)
+        self._wanted = situation
+        self._changed.ring()
+
+    async def keep_provisioned(self) -> None:
+        await self.holders.refresh()
+        while True:
+            await self._changed.sleep(None)
+            if self._wanted:
+                await self._provide(self._wanted)
+
+    async def watch_mps(self) -> None:
+        while True:
+            is_down = any(self._mps.values())
+            await self._replanned.sleep(MPS_CHECK_SECONDS / (3 if is_down else 1))
+            problems = await mps_problems(self.snapshot.situation, self.snapshot.provision.plan)
+            if problems != self._mps:
+                self._mps = problems
+                self.publish()
+
+    def publish(self) -> None:
+        """Does no I/O, so that a fault reaches the kubelet at once."""
+        inventory, provision = self.snapshot.inventory, self.snapshot.provision
+        held = tuple(locate(self.holders.holdings, inventory))
+        obstacles = Obstacles(
+            node="the driver is unavailable" if inventory.driver_problem else provision.problem,
+            faults=self._faults(),
+            outdated=outdated(held, provision.plan.offers),
+            changing=self._changing,
+            mps=self._mps,
+        )
+        offers = withhold(provision.plan.offers, obstacles)
+        self.snapshot = dataclasses.replace(self.snapshot, offers=offers, held=held)
+        self.plugins.publish(offers)
+        self.holders.set_eager(bool(obstacles.outdated))
+        if not obstacles.node:
+            self._journal.offers(offers)
+        self._on_publish()
+
+    async def _provide(self, wanted: Situation) -> None:
+        earlier = self.snapshot.provision.plan
+        situation, provision = await off_loop(lambda: self._provision(wanted))
+        self.snapshot = dataclasses.replace(self.snapshot, situation=situation, provision=provision)
+        if provision.plan != earlier:
+            self._replanned.ring()
+            self._changing |= reshaped_gpus(earlier.offers, provision.plan.offers)
+        self._journal.plan(provision.plan, situation.settings.notes, provision.problem)
+        self.publish()
+        if self._changing:
+            await asyncio.sleep(ADMISSION_SECONDS)
+            await self.holders.refresh()
+            self._changing.clear()
+            self.publish()
+
+    def _provision(self, wanted: Situation) -> tuple[Situation, Provision]:
+        runtime = self.snapshot.runtime
+        if time.monotonic() > self._runtime_is_fresh_until:
+            runtime = read_runtime(wanted.settings)
+            self._runtime_is_fresh_until = time.monotonic() + RUNTIME_CHECK_SECONDS
+        situation = dataclasses.replace(wanted, runtime=runtime)
+        return situation, self._provisioner.provide(situation)
+
+    def _on_holdings(self) -> None:
+        self.publish()
+        if any(held.holding.pod is None for held in self.snapshot.held):
+            # Listing makes the kubelet forget finished pods; this makes it write that down.
+            self.plugins.repeat_listings()

@@ -1,0 +1,75 @@
+"""What the driver says about each GPU's health, and what gpulet concludes."""
+
+import enum
+
+from gpulet.model.base import Value
+from gpulet.model.hardware import Inventory, XidEvent
+
+
+class Signals(Value, frozen=True):
+    """`None` where the GPU or driver has no such signal, or the query failed."""
+
+    recovery_action: int | None = None
+    uncorrected_ecc_errors: int | None = None
+    """Since the driver was loaded."""
+    sram_threshold_exceeded: bool | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    retired_pages: int | None = None
+    retirement_pending: bool | None = None
+    repair_pending: bool | None = None
+    unrepairable_memory: bool | None = None
+    fabric_state: int | None = None
+    fabric_status: int | None = None
+    nvlinks_up: int | None = None
+    nvlink_errors: int | None = None
+    clock_event_reasons: int | None = None
+
+
+class LoggedXid(Value, frozen=True):
+    """An XID in the kernel's log, which also has those that nobody was listening for."""
+
+    sequence: int
+    event: XidEvent
+
+
+class Observation(Value, frozen=True):
+    """The result of one poll."""
+
+    inventory: Inventory
+    signals: dict[str, Signals] = {}
+    """By UUID, for exactly those GPUs that answered this poll."""
+    error_codes: dict[str, int] = {}
+    """NVML's return code for each unreachable GPU that gave one, by UUID."""
+    logged_xids: tuple[LoggedXid, ...] = ()
+    """Those since the last poll; in the first, all since boot."""
+    boot_id: str | None = None
+
+
+class Action(enum.StrEnum):
+    DISABLE = "disable"
+    ENABLE = "enable"
+    CLEAR = "clear"
+
+
+class Fault(Value, frozen=True):
+    reason: str
+    """One of a few fixed words, fit for a metric's label."""
+    cause: str
+    remedy: str
+    since: float
+
+
+class HealthRecord(Value, frozen=True):
+    time: float
+    text: str
+
+
+class GpuHealth(Value, frozen=True):
+    fault: Fault | None = None
+    mig_faults: dict[str, Fault] = {}
+    """By the MIG device's UUID."""
+    warnings: tuple[str, ...] = ()
+    xid_counts: dict[int, int] = {}
+    last_xid: int | None = None
+    history: tuple[HealthRecord, ...] = ()
