@@ -33,6 +33,7 @@ protos: .venv/.development
 
 schema: .venv/.runtime
 	$(BIN)/gpulet config schema > docs/config.schema.json
+	$(BIN)/gpulet config reference > docs/settings.md
 
 constraints: .venv/.development
 	$(BIN)/pip freeze --exclude-editable > constraints.txt

@@ -7,6 +7,7 @@ import yaml
 
 from gpulet.cli.parser import build_parser, with_two_dashes
 from gpulet.config.file import json_schema
+from gpulet.config.reference import settings_reference
 from gpulet.config.resolve import choose_config_file, read_given
 from gpulet.config.sections import SharedResource, Sharing, SharingRules
 from gpulet.config.settings import OPTIONS, Settings
@@ -80,9 +81,10 @@ def test_every_key_of_nvidia_s_format_is_read_and_fits_the_schema(tmp_path):
         jsonschema.validate({"flags": {"migStrategy": "both"}}, json_schema())
 
 
-def test_the_published_schema_is_current():
+def test_the_published_schema_and_reference_are_current():
     published = Path(__file__).parents[2] / "docs/config.schema.json"
     assert json.loads(published.read_text()) == json_schema(), "run `make schema`"
+    assert published.with_name("settings.md").read_text() == settings_reference()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from gpulet.cli.output import print_line, print_table, to_json
 from gpulet.cli.parser import given_in
 from gpulet.cli.status import print_devices
 from gpulet.config.file import json_schema
+from gpulet.config.reference import settings_reference
 from gpulet.errors import InputError
 from gpulet.hardware.monitor import Monitor
 from gpulet.policy.offers import build_plan
@@ -19,6 +20,11 @@ from gpulet.policy.status import device_statuses
 
 def schema(_: Namespace) -> int:
     print(to_json(json_schema()), end="")
+    return 0
+
+
+def reference(_: Namespace) -> int:
+    print(settings_reference(), end="")
     return 0
 
 

@@ -68,12 +68,8 @@ class Commands:
 
 
 def _argument(option: Option) -> dict[str, Any]:
-    facts = [*option.variables, *filter(None, [option.key])]
-    if option.default:
-        default = ",".join(option.default) if isinstance(option.default, tuple) else option.default
-        facts.append(f"default {str(default).lower() if default is True else default}")
-    choices = f" One of {', '.join(option.choices)}." if option.choices else ""
-    help = f"{option.help}{choices}" + (f" [{'; '.join(facts)}]" if facts else "")
+    names = ", ".join([*option.variables, *filter(None, [option.key])])
+    help = option.description + (f" [{names}]" if names else "")
     argument: dict[str, Any] = {
         "dest": option.name,
         "metavar": "LIST" if option.is_list else "VALUE",
@@ -130,6 +126,7 @@ def build_parser() -> Parser:
     check.usage = "%(prog)s [FLAG...] FILE"
     check.add_argument("file", metavar="FILE")
     config.add("schema", "config:schema", "Print the config file's JSON Schema.", ())
+    config.add("reference", "config:reference", "Print every setting, as Markdown.", ())
     summary = "Show GPUs, resources, health, holders and topology."
     status = commands.add("status", "status:run", summary, json=True)
     status.add_argument("--watch", action="store_true", help="Keep showing it.")

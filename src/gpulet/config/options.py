@@ -42,6 +42,14 @@ class Option:
         is_choice = typing.get_origin(self.item_type) is Literal
         return typing.get_args(self.item_type) if is_choice else ()
 
+    @property
+    def description(self) -> str:
+        default = ",".join(self.default) if isinstance(self.default, tuple) else self.default
+        parts = [self.help]
+        parts += [f"One of {', '.join(self.choices)}."] if self.choices else []
+        parts += [f"Default: {'true' if default is True else default}"] if default else []
+        return " ".join(parts)
+
     def parse(self, text: str, source: str) -> object:
         if self.is_list:
             items = filter(None, map(str.strip, text.split(",")))
