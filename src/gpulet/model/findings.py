@@ -1,0 +1,63 @@
+"""What `gpulet doctor` concludes."""
+
+import enum
+from typing import Literal
+
+from gpulet.model.base import Value
+
+NODE_ANNOTATION = "gpulet.io/findings"
+
+
+class Severity(enum.StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+class Finding(Value, frozen=True, omit_defaults=True):
+    id: str
+    """Stable, such as driver-mismatch."""
+    severity: Severity
+    subject: str
+    """Such as node/a or pod/default/b."""
+    summary: str
+    evidence: tuple[str, ...]
+    remedy: str
+    fix: str | None = None
+    """A command or a diff."""
+    symptom_of: tuple[str, ...] = ()
+    """The IDs of findings that explain this one where they concern the same node."""
+    symptoms: tuple["Finding", ...] = ()
+
+
+class Unchecked(Value, frozen=True):
+    what: str
+    why: str
+
+
+class NodeFacts(Value, frozen=True, omit_defaults=True):
+    """What only a program on the node can know, and checks of pods need. `None` is unknown."""
+
+    platform: str | None = None
+    driver_version: str | None = None
+    driver_loaded_at: float | None = None
+    """When the agent first saw this version, in Unix seconds."""
+    cuda_version: str | None = None
+    strategies: tuple[str, ...] = ()
+    """Of the device plugin in use."""
+    handlers: dict[str, str | None] | None = None
+    """The runtime's handlers, and their binaries."""
+    default_is_nvidia: bool | None = None
+    has_nri: bool | None = None
+    restricted_nodes: dict[str, int] = {}
+    """The group of each device node that not every user may open."""
+
+
+class NodeReport(Value, frozen=True):
+    """The JSON in a Node's annotation, and the result of examining a node from on it."""
+
+    format_version: Literal[1]
+    findings: tuple[Finding, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    facts: NodeFacts = NodeFacts()
+    pod_findings: dict[str, tuple[Finding, ...]] = {}
+    """What the node knows about its pods, by their UID."""
