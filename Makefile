@@ -1,6 +1,8 @@
 PYTHON ?= python3
 CONTAINERD ?= 2
 BIN := .venv/bin
+# An editable install copies the sh script, so an edit to it calls for another.
+INSTALLED := pyproject.toml constraints.txt src/gpulet/wrapper/gpulet-runtime
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test lint bench lab test-cluster protos schema constraints
@@ -41,10 +43,10 @@ constraints: .venv/.development
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.runtime: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	@touch $@
 
-.venv/.development: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.development: $(INSTALLED) | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@ .venv/.runtime

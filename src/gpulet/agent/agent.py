@@ -13,7 +13,6 @@ from gpulet.agent.containers import Containers
 from gpulet.agent.endpoints import Endpoints
 from gpulet.agent.exporter import Exporter
 from gpulet.agent.health_keeper import HealthKeeper
-from gpulet.agent.machine import machine_for
 from gpulet.agent.node_report import NodeReport
 from gpulet.agent.offering import Offering
 from gpulet.agent.provisioner import Situation
@@ -25,6 +24,7 @@ from gpulet.errors import GpuletError, InputError
 from gpulet.hardware.machine import real_machine
 from gpulet.hardware.monitor import Monitor
 from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.machines import machine_for
 from gpulet.model.cluster import Event, NodeView
 from gpulet.model.hardware import Inventory
 from gpulet.model.status import Status

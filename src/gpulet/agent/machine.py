@@ -1,23 +1,11 @@
-"""The node that a command works on: this one, or a simulated one."""
+"""The real host, as the agent sees it."""
 
 import os
-from pathlib import Path
 
 from gpulet.config.settings import Settings
-from gpulet.hardware.machine import Machine, Root, real_machine
+from gpulet.hardware.machine import Root
 from gpulet.model.runtime import RuntimeSetup
 from gpulet.system.files import read_if_present
-
-
-def machine_for(settings: Settings, state_dir: Path) -> Machine:
-    if settings.simulate is None:
-        return real_machine(settings)
-    from gpulet.sim.catalogue import load_profile
-    from gpulet.sim.node import SimulatedNode
-
-    node = SimulatedNode(state_dir)
-    node.boot(load_profile(settings.simulate))
-    return node.machine
 
 
 def real_host(settings: Settings) -> Root:

@@ -4,7 +4,6 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from gpulet.agent.machine import machine_for
 from gpulet.agent.node_report import node_labels
 from gpulet.agent.provisioner import Situation
 from gpulet.cli.output import print_line, print_table, to_json
@@ -14,6 +13,7 @@ from gpulet.config.file import json_schema
 from gpulet.config.reference import settings_reference
 from gpulet.errors import InputError
 from gpulet.hardware.monitor import Monitor
+from gpulet.machines import machine_for
 from gpulet.policy.offers import build_plan
 from gpulet.policy.status import device_statuses
 

@@ -4,11 +4,11 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from gpulet.agent.machine import machine_for
 from gpulet.cli.output import to_json
 from gpulet.cli.parser import settings_of
 from gpulet.errors import GpuletError, InputError
 from gpulet.hardware.monitor import Monitor
+from gpulet.machines import machine_for
 from gpulet.sim.catalogue import to_yaml
 from gpulet.sim.snapshot import profile_of
 from gpulet.system.logs import printable
