@@ -12,7 +12,8 @@ isolate_files() {
     mount -t overlay lab "$folder" -o "lowerdir=$folder" \
       -o "upperdir=$LAB_DIR/overlays$folder/upper,workdir=$LAB_DIR/overlays$folder/work"
   done
-  for folder in /etc/{cdi,containerd} /var/lib/{cni,containerd,etcd,gpulet,kubelet} /var/log; do
+  for folder in /etc/{cdi,containerd,nvidia-container-runtime} /var/log \
+    /var/lib/{cni,containerd,containers,etcd,gpulet,kubelet}; do
     mount --mkdir -t tmpfs -o mode=755 lab "$folder"
   done
 

@@ -4,10 +4,12 @@ from .agent import Agent, fresh_state_dir
 from .cluster import Cluster, GpuCounts
 from .commands import kubectl, run
 from .pod import Pod
+from .runtime import GPULET_RUNTIME, toolkit_config, wrapped_containerd
 from .waiting import wait_until
 
 __all__ = [
     "GLIBC_IMAGES",
+    "GPULET_RUNTIME",
     "Agent",
     "Cluster",
     "GpuCounts",
@@ -15,7 +17,9 @@ __all__ = [
     "fresh_state_dir",
     "kubectl",
     "run",
+    "toolkit_config",
     "wait_until",
+    "wrapped_containerd",
 ]
 
 GLIBC_IMAGES = ["debian-12", "debian-sid", "centos-7", "alma-8", "alma-9"]
