@@ -1,0 +1,77 @@
+"""A container that is about to start, what it may have, and how it must change."""
+
+from typing import Literal
+
+from gpulet.model.base import Value
+from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
+
+
+class Container(Value, frozen=True):
+    """Its owner chose all of this, so none of it proves anything."""
+
+    env: dict[str, str] = {}
+    mounts: tuple[Mount, ...] = ()
+    nodes: dict[str, int | None] = {}
+    """The mode of each device node, by path. `None` is the runtime's default, 0666."""
+    annotations: dict[str, str] = {}
+
+
+class Trust(Value, frozen=True):
+    """The forms of request that a runtime grants: its accept-nvidia-visible-devices-* settings."""
+
+    variable_when_unprivileged: bool
+    volume_mounts: bool
+    is_privileged: bool = False
+    """Whether this container has CAP_SYS_ADMIN in its bounding set."""
+
+
+class Allocation(Value, frozen=True):
+    """What the kubelet gave a container."""
+
+    uuids: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+    """The keys of `Supply.extras` that come with any GPU."""
+    is_observer: bool = False
+    runtime: Trust | None = None
+    """Set if NVIDIA's runtime will run this container, and is meant to deliver its devices."""
+
+
+class Part(Value, frozen=True):
+    """A GPU or a MIG device."""
+
+    uuid: str
+    names: tuple[str, ...]
+    """All that a request may call it."""
+    nodes: tuple[DeviceNode, ...] = ()
+    model: str | None = None
+    compute_capability: tuple[int, int] | None = None
+
+
+class Supply(Value, frozen=True):
+    """What this node has to give."""
+
+    parts: tuple[Part, ...] = ()
+    driver: ContainerEdits | None = None
+    """`None` while the driver's files cannot be mounted."""
+    extras: dict[str, ContainerEdits] = {}
+    driver_version: str | None = None
+    cuda_version: tuple[int, int] | None = None
+
+
+class Cut(Value, frozen=True):
+    """A request that is not granted."""
+
+    form: Literal["variable", "mount", "annotation"]
+    key: str
+    """The variable's name, the mount's path or the annotation's key."""
+    message: str
+
+
+class Adjustment(Value, frozen=True):
+    edits: ContainerEdits = ContainerEdits()
+    """Each replaces what has its path or name. Nodes must be created with mode 0666."""
+    unmount: tuple[str, ...] = ()
+    """Paths in the container, spelled as its mounts spell them."""
+    cuts: tuple[Cut, ...] = ()
+    refusal: str | None = None
+    """Why the container must not start. Never set for an `Allocation`."""

@@ -1,0 +1,153 @@
+"""Decides what a container gets, for the NRI plugin and the runtime wrapper alike.
+
+Both may see the same container, so one that has been adjusted needs nothing more.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from gpulet.model.container import Adjustment, Allocation, Container, Cut, Part, Supply, Trust
+from gpulet.model.edits import ContainerEdits
+from gpulet.policy.container.capabilities import capabilities_problem, limit_to_capabilities
+from gpulet.policy.container.cuda import library_path
+from gpulet.policy.container.requests import (
+    DRIVER_ONLY,
+    IMEX,
+    NOTHING,
+    VISIBLE_DEVICES,
+    listed,
+    names_in_mounts,
+    names_in_variable,
+    parts_named,
+    permitted_request,
+    plain_name,
+    quoted,
+)
+from gpulet.policy.container.requirements import unmet_requirement
+
+# Where the link of a file that the driver no longer has leads. Runtimes show a source resolved.
+RETIRED_SOURCE = "/driver/v1/empty"
+CDI_ANNOTATION = "cdi.k8s.io/"
+SWITCHED_EXTRAS = {"NVIDIA_GDS": "gds", "NVIDIA_MOFED": "mofed", "NVIDIA_GDRCOPY": "gdrcopy"}
+OPEN_TO_ALL = 0o006
+WAS_CUT = "was cut to what the kubelet allocated"
+
+
+def decide(container: Container, authority: Allocation | Trust, supply: Supply) -> Adjustment:
+    """With an `Allocation` only the kubelet grants devices; with `Trust` a request can."""
+    if isinstance(authority, Trust):
+        return _grant_request(container, authority, supply)
+    adjustment = _grant_allocation(container, authority, supply)
+    return (
+        adjustment if authority.is_observer else _cut_cdi(container, authority, supply, adjustment)
+    )
+
+
+def _grant_request(container: Container, trust: Trust, supply: Supply) -> Adjustment:
+    request, env = permitted_request(container, trust), container.env
+    if not request.names:
+        return Adjustment(cuts=request.forbidden)
+    if supply.driver is None:
+        return Adjustment(refusal="the container asks for a GPU, but the driver is unavailable")
+    named = {name: parts_named(name, supply) for name in request.names if name != DRIVER_ONLY}
+    if unknown := [name for name, parts in named.items() if not parts]:
+        return Adjustment(
+            refusal=f"this node has no GPU {quoted(unknown[0])}; use all, none, or an index or "
+            "UUID that `nvidia-smi -L` lists"
+        )
+    parts = [part for parts in named.values() for part in parts]
+    if refusal := capabilities_problem(env) or unmet_requirement(env, parts, supply):
+        return Adjustment(refusal=refusal)
+    extras = [f"{kind}=all" for name, kind in SWITCHED_EXTRAS.items() if env.get(name) == "enabled"]
+    extras += [f"imex-channel={number}" for number in request.channels]
+    wanted = limit_to_capabilities(_needs(supply.driver, parts, extras, supply), env)
+    return replace(_deliver(container, wanted, parts, supply), cuts=request.forbidden)
+
+
+def _grant_allocation(container: Container, allocation: Allocation, supply: Supply) -> Adjustment:
+    parts = [part for part in supply.parts if part.uuid in allocation.uuids]
+    can_deliver = supply.driver is not None and len(parts) == len(allocation.uuids)
+    runtime = allocation.runtime
+    is_delegated = bool(runtime and permitted_request(container, runtime).names)
+    in_variable, mounted = names_in_variable(container.env), names_in_mounts(container)
+    observes = allocation.is_observer and bool(in_variable)
+    if observes and (is_delegated or not can_deliver):
+        return Adjustment()
+    if observes:
+        parts += (part for name in in_variable for part in parts_named(name, supply))
+
+    own = _own_names(allocation, supply)
+    foreign = {path: name for path, name in mounted.items() if name not in own}
+    cuts = [Cut("mount", path, f"the request at {quoted(path)} {WAS_CUT}") for path in foreign]
+    overreaches = not observes and not {*in_variable} <= {*own, DRIVER_ONLY}
+    if overreaches:
+        asked = f"{VISIBLE_DEVICES}={quoted(','.join(in_variable))}"
+        cuts.append(Cut("variable", VISIBLE_DEVICES, f"{asked} {WAS_CUT}"))
+
+    if supply.driver and can_deliver and (parts or observes) and not is_delegated:
+        wanted = _needs(supply.driver, parts, allocation.extras, supply)
+        return replace(_deliver(container, wanted, parts, supply), cuts=tuple(cuts))
+    # Whatever is left of the request is for NVIDIA's runtime, if there is one, to act on.
+    is_replaced = overreaches or (in_variable and not allocation.uuids)
+    env = {VISIBLE_DEVICES: ",".join(allocation.uuids) or NOTHING} if is_replaced else {}
+    return Adjustment(ContainerEdits(env=env), tuple(foreign), tuple(cuts))
+
+
+def _cut_cdi(
+    container: Container, allocation: Allocation, supply: Supply, adjustment: Adjustment
+) -> Adjustment:
+    """NVIDIA's runtime prefers these annotations to any other request, and CRI-O passes a pod's."""
+    for key, value in container.annotations.items():
+        if CDI_ANNOTATION in key:
+            own, names = _own_names(allocation, supply), listed(value)
+            kept = [name for name in names if plain_name(name) == name or plain_name(name) in own]
+            if kept != names:
+                edits = adjustment.edits + ContainerEdits(annotations={key: ",".join(kept)})
+                cut = Cut("annotation", key, f"the annotation {quoted(key)} {WAS_CUT}")
+                adjustment = replace(adjustment, edits=edits, cuts=(*adjustment.cuts, cut))
+    return adjustment
+
+
+def _own_names(allocation: Allocation, supply: Supply) -> set[str]:
+    """No CDI name is among them, since a spec can give more than its device."""
+    names = {name for part in supply.parts if part.uuid in allocation.uuids for name in part.names}
+    if allocation.uuids:
+        names.update(extra.replace("imex-channel=", IMEX) for extra in allocation.extras)
+    return names.union(allocation.uuids)
+
+
+def _needs(
+    driver: ContainerEdits, parts: Iterable[Part], extras: Iterable[str], supply: Supply
+) -> ContainerEdits:
+    own = ContainerEdits(tuple(node for part in parts for node in part.nodes))
+    return sum((supply.extras[name] for name in extras if name in supply.extras), driver + own)
+
+
+def _deliver(
+    container: Container, wanted: ContainerEdits, parts: Sequence[Part], supply: Supply
+) -> Adjustment:
+    """Adds what the container lacks, and takes its request away so that no one acts on it again."""
+    retired = [m.container_path for m in container.mounts if m.host_path.endswith(RETIRED_SOURCE)]
+    present = {m.container_path: m for m in container.mounts if m.container_path not in retired}
+    missing = {m.container_path: m for m in wanted.mounts if m.container_path not in present}
+    if missing:
+        # A mount point cannot be made in a read-only volume, and the container would not start.
+        sealed = tuple(f"{path.rstrip('/')}/" for path, m in present.items() if m.read_only)
+        missing = {path: mount for path, mount in missing.items() if not path.startswith(sealed)}
+
+    def is_usable(path: str) -> bool:
+        mode = container.nodes.get(path, 0)
+        return mode is None or mode & OPEN_TO_ALL == OPEN_TO_ALL
+
+    nodes = {node: None for node in wanted.nodes if not is_usable(node.container_path)}
+    env = {name: value for name, value in wanted.env.items() if name not in container.env}
+    env |= {VISIBLE_DEVICES: NOTHING} | library_path(container.env, parts, supply)
+    return Adjustment(
+        ContainerEdits(
+            tuple(nodes),
+            tuple(missing.values()),
+            {name: value for name, value in env.items() if container.env.get(name) != value},
+        ),
+        tuple(path for path in (*retired, *names_in_mounts(container)) if path not in missing),
+    )

@@ -1,0 +1,23 @@
+"""What a node has to give containers, worked out once for each inventory."""
+
+from gpulet.model.container import Part, Supply
+from gpulet.model.hardware import Inventory
+from gpulet.policy.driver_mounts import DriverMounts
+from gpulet.policy.resources import WHOLE_PLATFORMS
+
+
+def supply_of(inventory: Inventory, mounts: DriverMounts | None) -> Supply:
+    driver = inventory.driver
+    whole = WHOLE_PLATFORMS.get(driver.platform, ()) if driver else ()
+    parts = []
+    for gpu in inventory.gpus:
+        kind = gpu.model, gpu.compute_capability
+        names = (gpu.uuid, str(gpu.index), f"gpu{gpu.index}", *whole)
+        parts.append(Part(gpu.uuid, names, gpu.nodes, *kind))
+        for device in gpu.mig.devices if gpu.mig else ():
+            index = f"{gpu.index}:{device.index}"
+            names = (device.uuid, device.uuid.replace("/", "_"), index, f"mig{index}")
+            parts.append(Part(device.uuid, names, gpu.nodes + device.nodes, *kind))
+    if not (driver and mounts):
+        return Supply(tuple(parts))
+    return Supply(tuple(parts), mounts.driver, mounts.extras, driver.version, driver.cuda_version)
