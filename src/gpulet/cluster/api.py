@@ -9,7 +9,7 @@ import random
 import socket
 import ssl
 import urllib.parse
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -24,7 +24,8 @@ from gpulet.system.tasks import off_loop
 REQUEST_SECONDS = 15.0
 WATCH_SECONDS = 300
 # A quiet connection whose peer has vanished is given up after a minute.
-KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+KEEPIDLE = getattr(socket, "TCP_KEEPIDLE", 0x10)  # macOS has it under another name.
+KEEPALIVE = {KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 REMEDIES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "check the service account's token, or the kubeconfig's user",
@@ -52,6 +53,7 @@ class Request(NamedTuple):
     query: Mapping[str, str] = {}
     body: object = None
     """For PATCH, a JSON merge patch."""
+    headers: Mapping[str, str] = {}
 
 
 class WatchEvent(msgspec.Struct):
@@ -82,7 +84,7 @@ def decode(content: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 
 class Api:
-    def __init__(self, kubeconfig: str | None) -> None:
+    def __init__(self, kubeconfig: str | Callable[[], Credentials] | None) -> None:
         """Without a kubeconfig it uses the pod's service account. Nothing is read yet."""
         self._kubeconfig = kubeconfig
         self._credentials: Credentials | None = None
@@ -138,6 +140,8 @@ class Api:
 
     def _read_credentials(self) -> Credentials:
         try:
+            if callable(self._kubeconfig):
+                return self._kubeconfig()
             if not self._kubeconfig:
                 return service_account_credentials()
             from gpulet.cluster.kubeconfig import kubeconfig_credentials
@@ -160,11 +164,18 @@ def _translating() -> Iterator[None]:
         raise ApiError(f"cannot reach the API server ({error}); check the {remedy}") from error
 
 
+def connect(address: str, tls: ssl.SSLContext | None) -> http.client.HTTPConnection:
+    if tls:
+        return http.client.HTTPSConnection(address, timeout=REQUEST_SECONDS, context=tls)
+    return http.client.HTTPConnection(address, timeout=REQUEST_SECONDS)
+
+
 def _start(credentials: Credentials, request: Request) -> _Exchange:
     server = urllib.parse.urlsplit(credentials.server)
     if not server.hostname:
         raise ValueError(f"{credentials.server} is not a URL")
     headers = {"User-Agent": f"gpulet/{__version__}", "Accept": "application/json"}
+    headers |= request.headers
     if token := _token(credentials):
         headers["Authorization"] = f"Bearer {token}"
     body = None
@@ -175,9 +186,7 @@ def _start(credentials: Credentials, request: Request) -> _Exchange:
     target = f"{server.path.rstrip('/')}{request.path}?{urllib.parse.urlencode(request.query)}"
 
     connection = (
-        http.client.HTTPSConnection(server.netloc, timeout=REQUEST_SECONDS, context=credentials.tls)
-        if credentials.tls
-        else http.client.HTTPConnection(server.netloc, timeout=REQUEST_SECONDS)
+        credentials.connect() if credentials.connect else connect(server.netloc, credentials.tls)
     )
     try:
         connection.request(request.method, target.rstrip("?"), body, headers)

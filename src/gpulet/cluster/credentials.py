@@ -1,5 +1,6 @@
 """Where the API server is, and how to prove who we are."""
 
+import http.client
 import os
 import ssl
 from collections.abc import Callable
@@ -14,6 +15,8 @@ class Credentials(NamedTuple):
     tls: ssl.SSLContext | None
     token: Callable[[], str | None]
     """Asked before each request, since the kubelet rotates tokens. It may block."""
+    connect: Callable[[], http.client.HTTPConnection] | None = None
+    """For a server that is not reached directly."""
 
 
 def has_credentials(kubeconfig: str | None) -> bool:

@@ -20,7 +20,10 @@ PLUGIN_SECONDS = 30
 
 
 def kubeconfig_credentials(path: Path) -> Credentials:
-    document = read_document(path, dict[str, Any])
+    return document_credentials(read_document(path, dict[str, Any]), path)
+
+
+def document_credentials(document: dict[str, Any], path: Path) -> Credentials:
     try:
         config = KubeConfig.from_dict(document, path.absolute()).get()
         assert config is not None
