@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpulet.config.settings import GKE_FLAGS, IGNORED, OPTIONS, SETTINGS, Settings
+from gpulet.config.settings import GKE_FLAGS, IGNORED, MAY_BE_EMPTY, OPTIONS, SETTINGS, Settings
 from gpulet.errors import InputError, suggest
 
-# Where an empty flag switches something off. Elsewhere, and in a variable, empty means unset.
-MAY_BE_EMPTY = {"machine_type_file", "startup_taint", "nri_socket"}
 ANNOTATION_PREFIX = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/")
+CONDITION_TYPE = re.compile(rf"({ANNOTATION_PREFIX.pattern})?[A-Za-z0-9][-A-Za-z0-9_.]{{0,62}}")
+TAKEN_CONDITIONS = re.compile(r"Ready|(Memory|Disk|PID)Pressure|NetworkUnavailable")
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,24 @@ def _settings(values: dict[str, Any], sources: dict[str, str]) -> Settings:
         f"{sources[name]} is ignored: {IGNORED[name].help}" for name in values if name in IGNORED
     ]
     meaningful = {name: value for name, value in values.items() if name not in IGNORED}
+    # NVIDIA's plugin prints this default even where its chart does not mount it.
+    if meaningful.get("container_driver_root") == "/driver-root" and not os.path.isdir(
+        "/driver-root"
+    ):
+        del meaningful["container_driver_root"]
+        notes.append(f"{sources['container_driver_root']} is ignored: /driver-root is not mounted")
     settings = Settings(**meaningful, notes=tuple(notes))
     if not ANNOTATION_PREFIX.fullmatch(settings.cdi_annotation_prefix):
         source = sources["cdi_annotation_prefix"]
         raise InputError(f"{source}: write a domain and a slash, as in cdi.k8s.io/")
     if not 100 <= settings.collect_interval <= 3_600_000:
         raise InputError(f"{sources['collect_interval']}: give 100 to 3600000 milliseconds")
+    if not 0 <= settings.probation_seconds <= 86_400:
+        raise InputError(f"{sources['probation_seconds']}: give 0 to 86400 seconds")
+    condition = settings.condition_type
+    if not CONDITION_TYPE.fullmatch(condition) or TAKEN_CONDITIONS.fullmatch(condition):
+        source = sources["condition_type"]
+        raise InputError(f"{source}: give one word that Kubernetes does not use, as in GPUHealthy")
     if not settings.device_list_strategy:
         raise InputError(f"{sources['device_list_strategy']}: name at least one strategy")
     for name in ("mps_root", "container_path", "container_vulkan_icd_path", "host_path"):

@@ -32,7 +32,9 @@ class Settings:
         "/var/lib/kubelet/device-plugins/kubelet.sock",
         "The kubelet's registration socket. The agent's own sockets go beside it.")
     pod_resources_socket: str = AGENT(
-        "/var/lib/kubelet/pod-resources/kubelet.sock", "The kubelet's pod resources socket.")
+        "/var/lib/kubelet/pod-resources/kubelet.sock", "The kubelet's pod resources socket.",
+        names="--pod-resources-kubelet-socket POD_RESOURCES_SOCKET "
+        "DCGM_POD_RESOURCES_KUBELET_SOCKET")
     node_name: str | None = AGENT(None, "This node's name in the cluster.")
     kubeconfig: str | None = AGENT(None, "Credentials, in place of the pod's service account.")
     simulate: str | None = AGENT(
@@ -118,6 +120,9 @@ class Settings:
     condition_type: str = HEALTH(
         "GPUHealthy", "The type of the Node's condition.", "health.conditionType",
         "GPULET_CONDITION_TYPE")
+    probation_seconds: int = HEALTH(
+        20, "How long a GPU must probe clean before it returns.", "health.probationSeconds",
+        "GPULET_PROBATION_SECONDS")
     repair: bool = HEALTH(
         False, "Evict the pods of a GPU that needs a reset, and reset it.", "health.repair",
         "GPULET_REPAIR")
@@ -132,13 +137,17 @@ class Settings:
         None, "Turns on TLS and authentication.", "metrics.webConfigFile",
         "DCGM_EXPORTER_WEB_CONFIG_FILE")
     no_hostname: bool = METRICS(
-        False, "Leave out the Hostname label.", "metrics.noHostname", "DCGM_EXPORTER_NO_HOSTNAME")
+        False, "Leave out the Hostname label.", "metrics.noHostname",
+        "-n DCGM_EXPORTER_NO_HOSTNAME")
     use_old_namespace: bool = METRICS(
         False, "Use the label names of dcgm-exporter 1.", "metrics.useOldNamespace",
         "DCGM_EXPORTER_USE_OLD_NAMESPACE")
     replace_blanks_in_model_name: bool = METRICS(
         False, "Write modelName with dashes.", "metrics.replaceBlanksInModelName",
-        "DCGM_EXPORTER_REPLACE_BLANKS_IN_MODEL_NAME")
+        "--rbmn DCGM_EXPORTER_REPLACE_BLANKS_IN_MODEL_NAME")
+    kubernetes_enable_pod_uid: bool = METRICS(
+        False, "Add the pod_uid label.", "metrics.enablePodUID",
+        "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_UID")
 
     nri_socket: str = CONTAINERS(
         "/var/run/nri/nri.sock", "The runtime's NRI socket on the host. Empty for none.",
@@ -161,7 +170,7 @@ class Settings:
         False, "Annotate the Node with the driver's version.", names="-")
 
     enable_container_gpu_metrics: bool = GKE(
-        False, "Also serve /metrics on GKE's port.", names="-")
+        False, "Also serve GKE's series on GKE's port.", names="-")
     gpu_metrics_port: int = GKE(2112, "That port.", names="-")
 
     resources: Resources = Resources()
@@ -179,6 +188,10 @@ ONE_PROCESS = "the agent follows the node's label itself"
 FEW_REQUESTS = "the agent only writes to the API server when something changes"
 NO_OBJECT = "labels go straight to the Node"
 ONE_LOG = "the agent has one log, on standard error"
+ALL_HOLDERS = "series always name the pods of every resource that the agent serves"
+NO_POD_LABELS = "join with kube_pod_labels on namespace and pod"
+NO_DCGM = "the agent reads NVML and runs no DCGM"
+NO_WINDOWS = "the agent exports counters, of which PromQL takes any window"
 
 # Settings of NVIDIA's and GKE's programs that mean nothing here. Their help says why.
 IGNORED = {
@@ -208,11 +221,38 @@ IGNORED = {
         ("log_dir", str, ONE_LOG, None, "--log_dir -"),
         ("vmodule", str, ONE_LOG, None, "-"),
         ("v", str, ONE_LOG, None, "-"),
+        ("debug", bool, ONE_LOG, None, "DCGM_EXPORTER_DEBUG"),
+        ("log_format", str, ONE_LOG, None, "DCGM_EXPORTER_LOG_FORMAT"),
+        ("kubernetes", bool, ALL_HOLDERS, None, "-k DCGM_EXPORTER_KUBERNETES"),
+        ("kubernetes_gpu_id_type", str, ALL_HOLDERS, None, "DCGM_EXPORTER_KUBERNETES_GPU_ID_TYPE"),
+        ("kubernetes_virtual_gpus", bool, ALL_HOLDERS, None, ""),
+        ("kubernetes_enable_dra", bool, ALL_HOLDERS, None, ""),
+        ("nvidia_resource_names", str, ALL_HOLDERS, None, ""),
+        ("kubernetes_enable_pod_labels", bool, NO_POD_LABELS, None,
+         "DCGM_EXPORTER_KUBERNETES_ENABLE_POD_LABELS"),
+        ("kubernetes_pod_label_allowlist_regex", str, NO_POD_LABELS, None,
+         "DCGM_EXPORTER_KUBERNETES_POD_LABEL_ALLOWLIST_REGEX"),
+        ("configmap_data", str, "mount the ConfigMap and give its file as --collectors", None,
+         "-m DCGM_EXPORTER_CONFIGMAP_DATA"),
+        ("devices", str, "every GPU is exported, by instance if it has any", None,
+         "-d DCGM_EXPORTER_DEVICES_STR"),
+        ("switch_devices", str, NO_DCGM, None, "-s DCGM_EXPORTER_OTHER_DEVICES_STR"),
+        ("cpu_devices", str, NO_DCGM, None, "-p DCGM_EXPORTER_CPU_DEVICES_STR"),
+        ("remote_hostengine_info", str, NO_DCGM, None, "-r DCGM_REMOTE_HOSTENGINE_INFO"),
+        ("enable_dcgm_log", bool, NO_DCGM, None, "DCGM_EXPORTER_ENABLE_DCGM_LOG"),
+        ("dcgm_log_level", str, NO_DCGM, None, "DCGM_EXPORTER_DCGM_LOG_LEVEL"),
+        ("hpc_job_mapping_dir", str, "series name pods, not HPC jobs", None,
+         "DCGM_HPC_JOB_MAPPING_DIR"),
+        ("xid_count_window_size", str, NO_WINDOWS, None, "-x DCGM_EXPORTER_XID_COUNT_WINDOW_SIZE"),
+        ("clock_events_count_window_size", str, NO_WINDOWS, None,
+         "DCGM_EXPORTER_CLOCK_EVENTS_COUNT_WINDOW_SIZE"),
     ]
 }
 # fmt: on
 
 OPTIONS = SETTINGS | IGNORED
+# Where an empty value switches something off. Elsewhere, and in a variable, empty means unset.
+MAY_BE_EMPTY = {"machine_type_file", "startup_taint", "nri_socket"}
 GKE_FLAGS = {name for name, option in SETTINGS.items() if option.group == GKE.title} | {
     "enable_health_monitoring",
 }
