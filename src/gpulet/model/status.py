@@ -91,6 +91,9 @@ class Status(Value, frozen=True):
     leaks: tuple[Leak, ...] = ()
     nri: str | None = None
     """How the NRI plugin stands."""
+    nri_is_active: bool = False
+    strategies: tuple[str, ...] = ()
+    """The device list strategies in force."""
 
     @property
     def is_well(self) -> bool:
