@@ -7,7 +7,15 @@ import pytest
 
 from gpulet.kubelet import rpc
 from tests.mps.test_program import CAN_MOUNT, ISOLATED
-from tests.support import eventually, healthy, mounted, serving_config, shared, status_when
+from tests.support import (
+    eventually,
+    healthy,
+    mounted,
+    serving_config,
+    shared,
+    status_when,
+    write_config,
+)
 
 
 @pytest.fixture
@@ -64,3 +72,14 @@ async def test_a_container_can_be_held_to_one_share(rig, start_daemons):
     await healthy(rig, 16)
     with pytest.raises(rpc.CallFailed, match="ask for 1, not 2"):
         await rig.kubelet.admit("pod", 2)
+
+
+async def test_the_daemon_does_not_take_a_gpu_that_an_earlier_pod_holds(rig, start_daemons):
+    await serving_config(rig, "t4x4", "", {"gpu": 4}, *flags(rig))
+    (held,) = (await rig.kubelet.admit("trainer", 1)).device_ids
+    start_daemons()
+    write_config(rig.folder / "config.yaml", shared(2, "mps"))
+    await healthy(rig, 6)
+    assert not (rig.node.root / f"state/compute-mode-{held}").exists()
+    del rig.kubelet.pods["trainer"]
+    await healthy(rig, 8)

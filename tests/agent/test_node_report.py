@@ -1,4 +1,5 @@
-from tests.support import eventually, healthy, serving, serving_config, shared, status_when
+from tests.api_server import ApiServer
+from tests.support import booted, eventually, healthy, serving, serving_config, shared, status_when
 
 
 async def test_the_feature_file_follows_the_config(rig):
@@ -14,3 +15,14 @@ async def test_unusable_credentials_cost_only_the_labels(rig):
     assert status.ready and "missing" in status.problems[0]
     rig.node.raise_xid("0", 79)
     await healthy(rig, 3)
+
+
+async def test_labels_outlast_a_start_with_no_driver(rig):
+    node = booted(rig.state_dir, "t4x4")
+    node.remove_driver()
+    with ApiServer(rig.folder) as server:
+        labels = {"nvidia.com/gpu.count": "4"}
+        server.put("nodes/n", {"metadata": {"labels": labels}})
+        rig.start_agent("--simulate=t4x4", f"--kubeconfig={server.kubeconfig}", "--node-name=n")
+        await eventually(lambda: "gpu.present" in str(server.get("nodes/n")))
+        assert labels.items() <= server.get("nodes/n")["metadata"]["labels"].items()

@@ -107,3 +107,17 @@ async def test_a_holder_that_only_the_checkpoint_knows_counts_too(rig):
     assert rig.node.find_gpu("2") not in rig.kubelet.healthy()
     checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": None}}))
     await healthy(rig, 4)
+
+
+async def test_a_gpu_stays_withheld_for_a_pod_whose_mig_device_is_gone(rig):
+    config = {"flags": {"migStrategy": "mixed"}}
+    agent = await serving_config(rig, "a100-mig", config, {"gpu": 2, "mig-3g.20gb": 1})
+    await rig.kubelet.admit("pod", 1, "nvidia.com/mig-3g.20gb")
+    await eventually((rig.state_dir / "terms.json").exists)
+    agent.kill()
+    await rig.kubelet.until(lambda: not rig.kubelet.channels)
+    rig.node.set_mig("1", None)
+    await serving_config(rig, "a100-mig", config, {"gpu": 2})
+    assert len(rig.kubelet.devices["nvidia.com/gpu"]) == 3
+    del rig.kubelet.pods["pod"]
+    await healthy(rig, 3)

@@ -67,6 +67,11 @@ async def test_with_no_nvidia_runtime_the_native_edits_stand_in_and_that_is_said
     assert rig.log().count("no NVIDIA runtime is configured") == 1
 
 
+async def test_wsl2_s_one_device_is_named_all_under_either_id_strategy(rig):
+    await serving(rig, "wsl2", 1, "--device-list-strategy=cdi-cri")
+    assert (await rig.kubelet.allocate(["all"])).cdi_devices[0].name == f"{CDI}/gpu=all"
+
+
 async def test_cdi_names_resolve_in_a_hook_free_spec_that_exists_before_they_are_offered(rig):
     flags = "--device-list-strategy cdi-cri,cdi-annotations --device-id-strategy index"
     reply = await reply_for(rig, f"{flags} --mofed-enabled --pass-device-specs", "h100x8")

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 import yaml
 
-from gpulet.cli.parser import build_parser, with_two_dashes
+from gpulet.cli.parser import build_parser, go_style
 from gpulet.config.file import json_schema
 from gpulet.config.reference import settings_reference
 from gpulet.config.resolve import choose_config_file, read_given
@@ -33,7 +33,7 @@ flags:
     deviceIDStrategy: index
     cdiAnnotationPrefix: nvidia.cdi.k8s.io/
     nvidiaCTKPath: /usr/bin/nvidia-ctk
-    containerDriverRoot: /driver-root
+    containerDriverRoot: /driver
     sharedDevicesAllocationPolicy: packed
   gfd:
     oneshot: false
@@ -50,7 +50,7 @@ sharing:
     renameByDefault: true
     failRequestsGreaterThanOne: true
     resources:
-      - {name: a100, rename: a100-shared, devices: [0, "1:2"], replicas: 4}
+      - {name: a100, rename: a100-shared, devices: [0, 1:2], replicas: 4}
   mps:
 imex:
   channelIDs: [0]
@@ -59,7 +59,7 @@ imex:
 
 
 def resolve(tmp_path, config=None, flags="", environ=None):
-    call = build_parser().parse_args(with_two_dashes(["agent", *flags.split()]))
+    call = build_parser().parse_args(go_style(["agent", *flags.split()]))
     given = read_given({k: v for k, v in vars(call).items() if k in OPTIONS}, environ or {})
     path = None if config is None else Path(write_config(tmp_path / "config.yaml", config))
     return given.with_file(path)
@@ -92,7 +92,7 @@ def test_the_published_schema_and_reference_are_current():
     [
         "\ufeff" + EVERY_KEY.replace("\n", "\r\n"),
         EVERY_KEY.replace("migStrategy", "migstrategy").replace("flags:", "Flags:"),
-        json.dumps(yaml.safe_load(EVERY_KEY), indent="\t"),
+        json.dumps(yaml.safe_load(EVERY_KEY.replace("1:2", "'1:2'")), indent="\t"),
         "---\n" + EVERY_KEY.replace("true", "True") + "\n---\n",
     ],
     ids=["BOM and CRLF", "letter case", "JSON with tabs", "document markers"],
@@ -104,6 +104,12 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, resaved):
 @pytest.mark.parametrize("config", ["", "# nothing\n", "{}", "sharing:\n  timeSlicing:\n"])
 def test_an_empty_config_is_the_default(tmp_path, config):
     assert resolve(tmp_path, config) == resolve(tmp_path)
+
+
+def test_defaults_that_nvidia_s_plugin_prints_do_no_harm(tmp_path):
+    plugin = {"containerDriverRoot": "/driver-root"}
+    settings = resolve(tmp_path, {"version": "", "startupTaint": "", "flags": {"plugin": plugin}})
+    assert (settings.container_driver_root, settings.startup_taint) == (None, "")
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
@@ -141,8 +147,16 @@ def test_flags_are_taken_as_go_programs_take_them(tmp_path):
         (shared(2, rename="../../etc"), r"resources\[0\].rename: .* not a valid resource name"),
         (shared(2, name="g" * 50, rules={"renameByDefault": True}), "at most 63 characters"),
         (shared(2, devices="al"), "did you mean all"),
+        (shared(2, devices=[]), "devices: list 1 to 100 devices, or write all"),
+        ({"resources": {"exclude": [0] * 1001}}, "resources.exclude: .* length <= 1000"),
+        ("version: !!bool maybe", "not valid YAML"),
+        ("version: " + "x" * 900_000, r"x \.\.\. x{,200}' is not a valid value"),
+        ("flags:\n  migStrategy:\xa0mixed\n  gdsEnabled: true", "non-breaking space"),
+        ({"apiVersion": "v1", "kind": "ConfigMap"}, "one of a ConfigMap's keys"),
+        ({"GPUPartitionSize": "1g.5gb"}, "give it as --gpu-config"),
         ("version: v1\n---\nversion: v1\n", "holds 2 documents"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_bad_config_names_the_file_the_key_and_the_remedy(tmp_path, config, message):
     with pytest.raises(InputError, match=rf"config\.yaml: .*{message}"):

@@ -2,7 +2,7 @@ import contextlib
 import socket
 from pathlib import Path
 
-from gpulet.hardware.mps import Control, daemon_problem
+from gpulet.hardware.mps import Control, gpu_problems
 from gpulet.model.mps import MpsDaemon, MpsGpu, MpsPlan
 from gpulet.sim.mps import mps_programs
 from gpulet.sim.node import write_tree
@@ -36,7 +36,8 @@ class MpsNode:
         return Control(self.program, str(self.pipe_dir(resource))).ask(command)
 
     async def problem(self, wanted):
-        return await daemon_problem(self.program, str(self.pipe_dir(wanted.resource)), wanted)
+        problems = await gpu_problems(self.program, str(self.pipe_dir(wanted.resource)), wanted)
+        return next(filter(None, problems.values()), None)
 
     async def serves(self, wanted):
         return await self.problem(wanted) is None

@@ -200,7 +200,8 @@ async def test_another_programs_daemon_is_accepted_and_left_alone(node, step, ca
 
 
 async def test_a_missing_control_program_is_a_reason(short_path):
-    problem = await mps.daemon_problem(str(short_path / "gone"), str(short_path), None)
+    wanted = MpsDaemon("nvidia.com/gpu", (MpsGpu("GPU-0", None),), None)
+    (problem,) = (await mps.gpu_problems(f"{short_path}/gone", str(short_path), wanted)).values()
     assert f"cannot run {short_path}/gone" in problem
 
 

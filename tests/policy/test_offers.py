@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from gpulet.model.hardware import Platform
 from gpulet.model.offers import Holding
-from gpulet.policy.holdings import locate, outdated
+from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus
 from gpulet.policy.offers import build_plan
-from gpulet.policy.withholding import Obstacles, reshaped_gpus, withhold
+from gpulet.policy.withholding import Obstacles, withhold
 from tests.policy.nodes import gpu, ids, inventory, plan, settings
 from tests.support import shared
 
@@ -37,6 +37,27 @@ def test_a_gpu_with_mig_on_but_no_instances_costs_only_itself(strategy):
     result = plan(gpu(0, mig=[]), gpu(1), mig_strategy=strategy)
     assert ids(result) == {"gpu": ["GPU-1"]}
     assert "no instances" in result.invalid["GPU-0"]
+
+
+def test_under_single_one_partitioned_gpu_does_not_cost_the_whole_ones():
+    result = plan(gpu(0), gpu(1, mig=["1g.5gb"]), gpu(2), mig_strategy="single")
+    assert (ids(result), list(result.invalid)) == ({"gpu": ["GPU-0", "GPU-2"]}, ["GPU-1"])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_outdated"),
+    [
+        (shared(2), shared(8), False),
+        (shared(2), shared(2, "mps"), True),
+        (shared(2, "mps"), shared(8, "mps"), True),
+    ],
+)
+def test_a_share_is_outdated_when_what_it_stands_for_changes(before, after, is_outdated):
+    old, new = plan(gpu(0), **before).offers, plan(gpu(0), **after).offers
+    held = locate([Holding("nvidia.com/gpu", "GPU-0::1")], inventory(gpu(0)))
+    ledger = next_ledger(next_ledger((), old, (), ()), new, held, ())
+    assert bool(outdated(held, new, ledger)) == bool(reshaped_gpus(old, new)) == is_outdated
+    assert not outdated(held, new, next_ledger(ledger, new, (), ()))
 
 
 def test_patterns_rename_by_model_and_profile():
@@ -153,7 +174,7 @@ def test_no_change_of_config_gives_away_what_a_pod_holds(before, after, pick):
     old, new = build_plan(hardware, before).offers, build_plan(hardware, after).offers
     handed_out = [(o.resource, name, d) for o in old for d in o.devices for name in o.ids_of(d)]
     resource, name, held = handed_out[pick % len(handed_out)]
-    stale = outdated(locate([Holding(resource, name)], hardware), new)
+    stale = outdated(locate([Holding(resource, name)], hardware), new, next_ledger((), old, (), ()))
     assert not stale or held.gpu_uuid in reshaped_gpus(old, new)
 
     for offer in withhold(new, Obstacles(None, {}, stale, (), {})):

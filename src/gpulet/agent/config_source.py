@@ -76,7 +76,7 @@ class ConfigSource:
         self._revision, label = revision, self._label
         try:
             file, settings = await off_loop(self._load)
-            self._vet(settings)
+            await off_loop(lambda: self._vet(settings))
         except InputError as error:
             earlier = self.status
             self.status = ConfigStatus(earlier.loaded, earlier.file, str(error))

@@ -1,23 +1,34 @@
-"""Knows whether each MPS resource's control daemon is up."""
+"""Tells `gpulet mps` what to run, and finds out which GPUs its daemons serve."""
+
+import contextlib
+from pathlib import Path
 
 from gpulet.agent.machine import real_host
 from gpulet.agent.provisioner import Situation
-from gpulet.hardware.mps import CONTROL_PROGRAM, daemon_problem
-from gpulet.model.offers import Plan
-from gpulet.policy.delivery import mps_mounts, plan_mps
+from gpulet.hardware.mps import CONTROL_PROGRAM, gpu_problems
+from gpulet.model.mps import MpsPlan
+from gpulet.policy.delivery import mps_mounts
+from gpulet.store.mps_plan import write_plan
+from gpulet.system.tasks import off_loop
 
 
-async def mps_problems(situation: Situation, plan: Plan) -> dict[str, str | None]:
-    """By resource."""
+async def hand_over(situation: Situation, plan: MpsPlan) -> None:
+    """On GKE the daemon is the node's own. A plan that cannot be written shows as a daemon down."""
+    if not situation.settings.gke:
+        with contextlib.suppress(OSError):
+            await off_loop(lambda: write_plan(Path(situation.settings.state_dir), plan))
+
+
+async def mps_problems(situation: Situation, plan: MpsPlan) -> dict[str, str | None]:
+    """For each device of the plan, by UUID."""
     settings, driver = situation.settings, situation.inventory.driver
     problems: dict[str, str | None] = {}
-    for daemon in plan_mps(plan.offers, settings).daemons:
+    for daemon in plan.daemons:
         program = driver and driver.files.programs.get(CONTROL_PROGRAM)
-        seen = program and situation.machine.seen(program)
-        if seen:
+        if seen := program and situation.machine.seen(program):
             pipe_dir = real_host(settings).seen(mps_mounts(daemon.resource, settings)[0].host_path)
-            wanted = None if settings.gke else daemon
-            problems[daemon.resource] = await daemon_problem(seen, pipe_dir, wanted)
+            problems |= await gpu_problems(seen, pipe_dir, daemon)
         else:
-            problems[daemon.resource] = f"the driver has no {CONTROL_PROGRAM}; install it"
+            missing = f"the driver has no {CONTROL_PROGRAM}; install it"
+            problems |= {gpu.uuid: missing for gpu in daemon.gpus}
     return problems

@@ -12,11 +12,16 @@ from gpulet.agent.snapshot import Snapshot
 from gpulet.cluster.credentials import has_credentials
 from gpulet.cluster.node import NodeClient
 from gpulet.config.settings import Settings
-from gpulet.model.cluster import Condition, Event, NodeView, NodeWishes
+from gpulet.model.cluster import Event, HealthWishes, NodeView, NodeWishes
 from gpulet.model.hardware import Inventory
 from gpulet.model.offers import Plan
 from gpulet.model.status import PluginState, ResourceStatus
-from gpulet.policy.labels import feature_file_text, feature_labels, gke_driver_annotations
+from gpulet.policy.labels import (
+    feature_file_text,
+    feature_labels,
+    gke_driver_annotations,
+    is_feature_label,
+)
 from gpulet.system.files import read_if_present, write_file
 from gpulet.system.logs import Notice
 
@@ -41,12 +46,15 @@ class NodeReport:
     def __init__(self, settings: Settings, on_node: Callable[[NodeView], None]) -> None:
         self.client: NodeClient | None = None
         self._started_at = int(time.time())
+        self._on_node = on_node
+        self._existing: dict[str, str] | None = None
         self._described: object = None
         self._wishes = NodeWishes()
+        self._errors: set[str] = set()
         self._file_notice = Notice(log)
         self._has_credentials = has_credentials(settings.kubeconfig)
         if self._has_credentials and settings.node_name:
-            self.client = NodeClient(settings.node_name, settings.kubeconfig, on_node)
+            self.client = NodeClient(settings.node_name, settings.kubeconfig, self._see)
 
     async def run(self) -> None:
         if self.client:
@@ -61,22 +69,35 @@ class NodeReport:
             self.client.record(event)
 
     def follow(
-        self, now: Snapshot, plugins: Iterable[ResourceStatus], condition: Condition | None
+        self, now: Snapshot, plugins: Iterable[ResourceStatus], health: HealthWishes
     ) -> None:
         serving = frozenset(
             p.name for p in plugins if p.state is PluginState.REGISTERED and p.healthy
         )
         taint = now.settings.startup_taint if serving else None
-        self._wish(taint_to_lift=taint, serving=serving, condition=condition)
+        self._wish(taint_to_lift=taint, serving=serving, health=health)
+        for error in set(now.provision.plan.errors) - self._errors:
+            self.record(Event("InvalidConfig", error))
+        self._errors = set(now.provision.plan.errors)
         # Before the first survey there is nothing to say, and saying so would remove every label.
         if now.inventory != Inventory():
             self._describe(now.situation, now.provision.plan)
+
+    def _see(self, node: NodeView) -> None:
+        self._existing = {key: node.labels[key] for key in filter(is_feature_label, node.labels)}
+        self._on_node(node)
 
     def _describe(self, situation: Situation, plan: Plan) -> None:
         if (situation, plan) == self._described:
             return
         settings, driver = situation.settings, situation.inventory.driver
         labels = node_labels(situation, plan, self._started_at)
+        inventory = situation.inventory
+        if inventory.has_hardware and (inventory.unidentified or not inventory.gpus):
+            # Some GPU is out of sight, so what was written when all were seen is nearer the truth.
+            if self.client and self._existing is None:
+                return
+            labels |= self._existing or {}
         version = driver.version if driver and settings.publish_driver_version else None
         self._wish(labels=labels, annotations=gke_driver_annotations(version))
         if self._write_feature_file(settings, labels):

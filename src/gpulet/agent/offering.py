@@ -1,6 +1,7 @@
 """Carries each change of the hardware, the config or the pods through the rules to the kubelet."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
@@ -9,13 +10,15 @@ from pathlib import Path
 from gpulet.agent.holders import Holders
 from gpulet.agent.journal import Journal
 from gpulet.agent.machine import read_runtime
-from gpulet.agent.mps_watch import mps_problems
+from gpulet.agent.mps_watch import hand_over, mps_problems
 from gpulet.agent.provisioner import Provision, Provisioner, Situation
 from gpulet.agent.snapshot import Snapshot
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.plugins import Plugins
-from gpulet.policy.holdings import locate, outdated
-from gpulet.policy.withholding import Obstacles, reshaped_gpus, withhold
+from gpulet.policy.delivery import plan_mps
+from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus
+from gpulet.policy.withholding import Obstacles, withhold
+from gpulet.store.terms import load_terms, save_terms
 from gpulet.system.tasks import Alarm, off_loop
 
 # How long an admission that was under way when its ID was withdrawn may take to be recorded.
@@ -40,7 +43,10 @@ class Offering:
         self.plugins = Plugins(sockets, on_allocate)
         self.holders = Holders(sockets, on_change=self._on_holdings)
         self._faults, self._on_publish = faults, on_publish
-        self._provisioner = Provisioner(Path(situation.settings.state_dir).absolute())
+        self._state_dir = Path(situation.settings.state_dir).absolute()
+        self._provisioner = Provisioner(self._state_dir)
+        self._ledger = self._saved_ledger = load_terms(self._state_dir)
+        self._busy: set[str] = set()
         self._journal = Journal()
         self._wanted: Situation | None = None
         self._changed, self._replanned = Alarm(), Alarm()
@@ -61,28 +67,37 @@ class Offering:
                 await self._provide(self._wanted)
 
     async def watch_mps(self) -> None:
+        handed_over = None
         while True:
             is_down = any(self._mps.values())
             await self._replanned.sleep(MPS_CHECK_SECONDS / (3 if is_down else 1))
-            problems = await mps_problems(self.snapshot.situation, self.snapshot.provision.plan)
-            if problems != self._mps:
+            now = self.snapshot
+            if now.provision.mounts is None:
+                continue  # An empty plan would stop the daemons that an earlier agent asked for.
+            plan = plan_mps(now.provision.plan.offers, now.settings, self._busy)
+            if plan != handed_over or is_down:
+                await hand_over(now.situation, handed_over := plan)
+            if (problems := await mps_problems(now.situation, plan)) != self._mps:
                 self._mps = problems
                 self.publish()
 
     def publish(self) -> None:
         """Does no I/O, so that a fault reaches the kubelet at once."""
         inventory, provision = self.snapshot.inventory, self.snapshot.provision
-        held = tuple(locate(self.holders.holdings, inventory))
+        held = tuple(locate(self.holders.holdings, inventory, self._ledger))
+        if provision.mounts:
+            self._ledger = next_ledger(self._ledger, provision.plan.offers, held, self._changing)
         obstacles = Obstacles(
             node="the driver is unavailable" if inventory.driver_problem else provision.problem,
             faults=self._faults(),
-            outdated=outdated(held, provision.plan.offers),
+            outdated=outdated(held, provision.plan.offers, self._ledger),
             changing=self._changing,
             mps=self._mps,
         )
         offers = withhold(provision.plan.offers, obstacles)
         self.snapshot = dataclasses.replace(self.snapshot, offers=offers, held=held)
         self.plugins.publish(offers)
+        self._busy = self._changing | {each.gpu_uuid for each in obstacles.outdated}
         self.holders.set_eager(bool(obstacles.outdated))
         if not obstacles.node:
             self._journal.offers(offers)
@@ -102,6 +117,11 @@ class Offering:
             await self.holders.refresh()
             self._changing.clear()
             self.publish()
+            self._replanned.ring()
+        if (ledger := self._ledger) != self._saved_ledger:
+            with contextlib.suppress(OSError):  # The next poll tries again.
+                await off_loop(lambda: save_terms(self._state_dir, ledger))
+                self._saved_ledger = ledger
 
     def _provision(self, wanted: Situation) -> tuple[Situation, Provision]:
         runtime = self.snapshot.runtime

@@ -17,7 +17,6 @@ from gpulet.policy.driver_mounts import DriverMounts, plan_driver_mounts
 from gpulet.policy.offers import build_plan
 from gpulet.runtime.cdi import render_spec
 from gpulet.store.driver_links import DriverLinks
-from gpulet.store.mps_plan import write_plan
 from gpulet.system.files import file_revision, read_if_present, write_file
 
 
@@ -57,8 +56,6 @@ class Provisioner:
             elif provision.mounts:
                 self._links.update(provision.mounts.sources)
                 self._specs = _write_cdi_specs(inventory, provision.mounts, settings)
-                if not settings.gke:
-                    write_plan(self._state_dir, delivery.plan_mps(provision.plan.offers, settings))
                 self._done = ((situation, self._revision()), provision)
         except OSError as error:
             folder = Path(error.filename or self._state_dir / "-").parent

@@ -4,7 +4,7 @@ import os
 import pkgutil
 import sys
 
-from gpulet.cli.parser import build_parser, with_two_dashes
+from gpulet.cli.parser import build_parser, go_style
 from gpulet.errors import GpuletError
 
 INTERRUPTED = 130
@@ -13,7 +13,7 @@ PIPE_CLOSED = 141
 
 def main() -> int:
     try:
-        call = build_parser().parse_args(with_two_dashes(sys.argv[1:]))
+        call = build_parser().parse_args(go_style(sys.argv[1:]))
         status: int = pkgutil.resolve_name(f"gpulet.cli.{call.handler}")(call)
         sys.stdout.flush()
     except GpuletError as error:

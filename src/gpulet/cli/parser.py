@@ -1,6 +1,7 @@
 """Every command and flag. A handler is named, not imported, so that no command pays for another."""
 
 import argparse
+import itertools
 import os
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 from gpulet import __version__
 from gpulet.cli.cdi_parser import add_cdi_commands
 from gpulet.cli.sim_parser import add_sim_commands
-from gpulet.config.options import Option
+from gpulet.config.options import TRUTH_VALUES, Option
 from gpulet.config.resolve import Given, read_given
 from gpulet.config.settings import IGNORED, OPTIONS, Settings
 from gpulet.errors import InputError, suggest
@@ -76,8 +77,7 @@ def _argument(option: Option) -> dict[str, Any]:
         "help": argparse.SUPPRESS if option.name in IGNORED else help,
     }
     if option.type is bool:
-        # As with NVIDIA's plugin, a switch stands alone or takes =true or =false.
-        argument |= {"nargs": "?", "const": "true", "metavar": "BOOL"}
+        argument["metavar"] = "[BOOL]"
     elif option.is_list:
         argument["action"] = _JoinWithCommas
     return argument
@@ -88,10 +88,14 @@ class _JoinWithCommas(argparse.Action):
         setattr(call, self.dest, ",".join(filter(None, [getattr(call, self.dest), value])))
 
 
-def with_two_dashes(arguments: list[str]) -> list[str]:
-    """Go programs take -flag for --flag, and GKE's manifests write it so."""
-    flags = {flag for option in OPTIONS.values() for flag in option.flags}
-    return [f"-{word}" if f"-{word.partition('=')[0]}" in flags else word for word in arguments]
+def go_style(arguments: list[str]) -> list[str]:
+    """Takes flags as Go programs do: -flag for --flag, and a switch that stands alone."""
+    options = {flag: option for option in OPTIONS.values() for flag in option.flags}
+    words = [f"-{word}" if f"-{word.partition('=')[0]}" in options else word for word in arguments]
+    for position, (word, following) in enumerate(itertools.pairwise([*words, ""])):
+        if word in options and options[word].type is bool and following.lower() not in TRUTH_VALUES:
+            words[position] = f"{word}=true"
+    return words
 
 
 def given_in(call: argparse.Namespace) -> Given:

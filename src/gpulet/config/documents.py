@@ -14,6 +14,13 @@ from gpulet.errors import InputError, suggest
 MAX_BYTES = 1 << 20
 MAX_VALUES = 50_000
 MAX_DEPTH = 32
+# The usual causes of a syntax error, by their sign on its line or the one before.
+SLIPS = {
+    r"^ *\t": "YAML cannot be indented with tabs; use spaces",
+    r"\xa0": "there is a non-breaking space; use a plain one",
+    r"^\s*//|\s//\s|/\*\s": "comments start with #",
+    r"^```": "remove the Markdown fence",
+}
 
 T = TypeVar("T")
 
@@ -22,7 +29,9 @@ def read_document(path: Path, kind: type[T]) -> T:
     try:
         return convert(_parse(read_text(path)), kind)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        message = str(error)
+        shortened = f"{message[:200]} ... {message[-200:]}" if len(message) > 600 else message
+        raise InputError(f"{path}: {shortened}") from error
 
 
 def read_text(path: Path) -> str:
@@ -66,11 +75,12 @@ def _parse(text: str) -> object:
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tabbed = re.match(r" *\t", "".join(text.splitlines()[line : line + 1]))
-        problem = "YAML cannot be indented with tabs; use spaces" if tabbed else error.problem
-        explanation = " ".join(filter(None, [None if tabbed else error.context, problem]))
+        near = "\n".join(text.splitlines()[max(line - 1, 0) : line + 1])
+        slips = (cause for sign, cause in SLIPS.items() if re.search(sign, near, re.MULTILINE))
+        explanation = next(slips, " ".join(filter(None, [error.context, error.problem])))
         raise InputError(f"line {line + 1}: {explanation}") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+        # PyYAML lets the last four escape for a value that does not fit its tag.
         raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from error
     if len(documents) > 1:
         raise InputError(f"the file holds {len(documents)} documents; keep one")
@@ -78,6 +88,12 @@ def _parse(text: str) -> object:
 
 
 class _Loader(yaml.CSafeLoader):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        """YAML 1.1 takes a MIG index or a PCI address for a number in base 60."""
+        if kind is yaml.ScalarNode and ":" in value:
+            return self.DEFAULT_SCALAR_TAG
+        return super().resolve(kind, value, implicit)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuses a repeated key, of which PyYAML would silently keep the last."""
         seen = set()

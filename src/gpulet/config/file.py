@@ -1,6 +1,7 @@
 """The config file: NVIDIA's v1 format. Its single settings come from the table of options."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,22 +10,38 @@ import msgspec
 from gpulet.config.documents import read_document
 from gpulet.config.options import Option
 from gpulet.config.sections import Resources, Section, Sharing
-from gpulet.config.settings import IGNORED, OPTIONS
+from gpulet.config.settings import IGNORED, MAY_BE_EMPTY, OPTIONS
+from gpulet.errors import InputError
 
 SECTIONS = {"resources": Resources, "sharing": Sharing}
+# Files that are given in its place by mistake, by a key that tells them.
+OTHER_FILES = {
+    "(apiVersion|kind)": "this is a Kubernetes object; give the text of one of a ConfigMap's keys",
+    r"(GPU\w+|MaxTime\w+|HealthCriticalXid)": "this is GKE's format; give it as --gpu-config",
+}
 KEYED = [option for option in OPTIONS.values() if option.key]
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """The values that the file sets, by the name of their setting."""
-    document = read_document(path, _file_type())
+    try:
+        document = read_document(path, _file_type())
+    except InputError as error:
+        for key, remedy in OTHER_FILES.items():
+            if re.match(f"{re.escape(str(path))}: {key}: unknown key", str(error)):
+                raise InputError(f"{path}: {remedy}") from error
+        raise
     values = {name: getattr(document, name) for name in SECTIONS}
     for option in KEYED:
         value: Any = document
         for part in str(option.key).split("."):
             value = getattr(value, part, None)
         values[option.name] = (value,) if option.is_list and isinstance(value, str | int) else value
-    return {name: value for name, value in values.items() if value not in (None, "", ())}
+    return {
+        name: value
+        for name, value in values.items()
+        if value not in (None, "", ()) or (value == "" and name in MAY_BE_EMPTY)
+    }
 
 
 def json_schema() -> dict[str, Any]:
@@ -34,7 +51,7 @@ def json_schema() -> dict[str, Any]:
 
 @functools.cache
 def _file_type() -> type[Any]:
-    tree: dict[str, Any] = {"version": Literal["v1"], **SECTIONS}
+    tree: dict[str, Any] = {"version": Literal["v1", ""], **SECTIONS}
     for option in KEYED:
         *parents, leaf = str(option.key).split(".")
         branch = functools.reduce(lambda node, part: node.setdefault(part, {}), parents, tree)

@@ -16,6 +16,8 @@ SHARED_SUFFIX = ".shared"
 DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 BYTE_UNITS = {"M": 10**6, "G": 10**9, "Mi": 1 << 20, "Gi": 1 << 30}
 
+MAX_RULES = 100
+FEW = msgspec.Meta(max_length=1000)
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Selector = Index | Annotated[str, msgspec.Meta(min_length=1, max_length=100)]
 """An index, a UUID, a PCI address or a model's pattern."""
@@ -47,9 +49,9 @@ class Rename(Section, frozen=True):
 
 
 class Resources(Section, frozen=True):
-    gpus: tuple[Rename, ...] = ()
-    mig: tuple[Rename, ...] = ()
-    exclude: tuple[Selector, ...] = ()
+    gpus: Annotated[tuple[Rename, ...], FEW] = ()
+    mig: Annotated[tuple[Rename, ...], FEW] = ()
+    exclude: Annotated[tuple[Selector, ...], FEW] = ()
 
 
 class SharedResource(Section, frozen=True):
@@ -64,6 +66,8 @@ class SharedResource(Section, frozen=True):
     def __post_init__(self) -> None:
         resource_name(self.name)
         resource_name(self.rename or self.name, "rename")
+        if isinstance(self.devices, tuple) and not 0 < len(self.devices) <= MAX_RULES:
+            raise ValueError(f"devices: list 1 to {MAX_RULES} devices, or write all")
         if (self.replicas is None) == (self.replica_bytes is None):
             raise ValueError("give exactly one of replicas and memoryPerReplica")
         if self.replicas is not None and self.replicas < 1:
@@ -91,7 +95,7 @@ class SharedResource(Section, frozen=True):
 class SharingRules(Section, frozen=True):
     rename_by_default: bool = False
     fail_requests_greater_than_one: bool = False
-    resources: tuple[SharedResource, ...] = ()
+    resources: Annotated[tuple[SharedResource, ...], msgspec.Meta(max_length=MAX_RULES)] = ()
 
     def __post_init__(self) -> None:
         for position, entry in enumerate(self.resources):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpulet.model.mps import MpsDaemon, MpsStarted
+from gpulet.model.mps import MpsDaemon, MpsGpu, MpsStarted
 from gpulet.system.files import read_if_present
 from gpulet.system.tasks import off_loop
 
@@ -75,14 +75,14 @@ def _numbers(answer: str) -> list[str]:
     return re.findall(r"^\s*(\d+)\s*$", answer, re.MULTILINE)
 
 
-async def daemon_problem(
-    control_program: str, pipe_dir: str, wanted: MpsDaemon | None
-) -> str | None:
-    """Why the daemon cannot be given new clients, with the remedy. `None` if it can."""
-    return await off_loop(lambda: _problem(Control(control_program, pipe_dir), wanted))
+async def gpu_problems(
+    control_program: str, pipe_dir: str, wanted: MpsDaemon
+) -> dict[str, str | None]:
+    """Why each GPU cannot be given new clients, with the remedy. `None` for one that can."""
+    return await off_loop(lambda: _problems(Control(control_program, pipe_dir), wanted))
 
 
-def _problem(control: Control, wanted: MpsDaemon | None) -> str | None:
+def _problems(control: Control, wanted: MpsDaemon) -> dict[str, str | None]:
     subject = f"the MPS control daemon at {control.pipe_dir}"
     silence = None
     try:
@@ -91,16 +91,21 @@ def _problem(control: Control, wanted: MpsDaemon | None) -> str | None:
         silence = error
     # Read second, since it is written before a new daemon can answer.
     started = _read_started(Path(control.pipe_dir))
-    if started and started.problem:
-        return f"{subject} is not ready ({started.problem}); see the log of `gpulet mps`"
-    if silence:
-        return f"{subject} does not answer ({silence}); check that `gpulet mps` runs on this node"
-    if started and wanted and started.daemon != wanted:
-        return (
-            f"{subject} still has its earlier GPUs or limits; "
-            "`gpulet mps` restarts it once the pods that use it have ended"
-        )
-    return None
+
+    def problem(gpu: MpsGpu) -> str | None:
+        if started and started.problem:
+            return f"{subject} is not ready ({started.problem}); see the log of `gpulet mps`"
+        if silence:
+            return f"{subject} does not answer ({silence}); check that `gpulet mps` runs here"
+        running = started.daemon if started else wanted
+        if gpu not in running.gpus or running.thread_percentage != wanted.thread_percentage:
+            return (
+                f"{subject} still has its earlier GPUs or limits; "
+                "`gpulet mps` restarts it once the pods that use it have ended"
+            )
+        return None
+
+    return {gpu.uuid: problem(gpu) for gpu in wanted.gpus}
 
 
 def _read_started(pipe_dir: Path) -> MpsStarted | None:

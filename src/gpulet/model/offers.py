@@ -39,6 +39,10 @@ class Device(Value, frozen=True):
     def capacity(self) -> int:
         return self.shares.replicas if self.shares else 1
 
+    @property
+    def is_mps(self) -> bool:
+        return self.shares is not None and self.shares.strategy is SharingStrategy.MPS
+
 
 class Delivery(Value, frozen=True):
     """How a container is given its devices."""
@@ -64,6 +68,12 @@ class Offer(Value, frozen=True):
     replica_separator: str = "::"
     pack: bool = False
     delivery: Delivery = Delivery()
+
+    def terms_of(self, device: Device) -> "Terms":
+        shares = device.shares
+        strategy = shares.strategy if shares else None
+        share = (shares.replicas, shares.memory_bytes) if shares and device.is_mps else None
+        return Terms(self.resource, device.id, device.gpu_uuid, strategy, share)
 
     def ids_of(self, device: Device) -> list[str]:
         if device.shares is None:
@@ -94,3 +104,14 @@ class Holding(Value, frozen=True):
     pod: str | None = None
     container: str | None = None
     pod_uid: str | None = None
+
+
+class Terms(Value, frozen=True):
+    """What one ID of a resource stands for. A pod keeps the terms that it was admitted on."""
+
+    resource: str
+    id: str
+    gpu_uuid: str
+    strategy: SharingStrategy | None
+    mps_share: tuple[int, int | None] | None
+    """How many shares there are, and the bytes of each."""

@@ -4,14 +4,21 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from gpulet.model.edits import ContainerEdits
-from gpulet.model.offers import Device, Offer, Shares, SharingStrategy
+from gpulet.model.offers import Device, Offer, Shares
 from gpulet.policy.delivery import CDI_VENDOR, VISIBLE_DEVICES, request_mount
 from gpulet.policy.placement import Placer
 from gpulet.policy.replicas import ReplicaPicker
+from gpulet.policy.resources import WHOLE_PLATFORMS, cdi_name
 
 
 class Refusal(Exception):
     """A request that cannot be granted. The pod's owner reads the message."""
+
+
+def _reply_name(device: Device, by_index: bool) -> str:
+    if by_index:
+        return device.index
+    return device.id if (device.id, device.index) in WHOLE_PLATFORMS.values() else device.uuid
 
 
 class Allocator:
@@ -57,8 +64,11 @@ class Allocator:
             )
 
         nodes = dict.fromkeys(node for device in devices for node in device.nodes)
-        names = [device.index if delivery.name_by_index else device.uuid for device in devices]
-        cdi_names = (*(f"{CDI_VENDOR}/gpu={name}" for name in names), *delivery.cdi_extras)
+        names = [_reply_name(device, delivery.name_by_index) for device in devices]
+        cdi_names = (
+            *(f"{CDI_VENDOR}/gpu={cdi_name(name)}" for name in names),
+            *delivery.cdi_extras,
+        )
         annotation = delivery.cdi_annotation
         edits = ContainerEdits(
             nodes=tuple(nodes) if delivery.pass_nodes else (),
@@ -70,7 +80,7 @@ class Allocator:
         by_mps = [
             (device, device.shares, count)
             for device, count in granted
-            if device.shares and device.shares.strategy is SharingStrategy.MPS
+            if device.shares and device.is_mps
         ]
         if by_mps and len(by_mps) < len(granted):
             raise Refusal(

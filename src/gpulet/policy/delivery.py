@@ -1,12 +1,13 @@
 """What the device list strategies put into a reply."""
 
 import zlib
+from collections.abc import Collection
 
 from gpulet.config.settings import Settings
 from gpulet.model.edits import ContainerEdits, Mount
 from gpulet.model.hardware import Driver
 from gpulet.model.mps import MpsDaemon, MpsGpu, MpsPlan
-from gpulet.model.offers import Delivery, Offer, SharingStrategy
+from gpulet.model.offers import Delivery, Offer
 from gpulet.policy.driver_mounts import DriverMounts
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
@@ -110,14 +111,17 @@ def mps_mounts(resource: str, settings: Settings) -> tuple[Mount, ...]:
     )
 
 
-def plan_mps(offers: tuple[Offer, ...], settings: Settings) -> MpsPlan:
-    """The daemon can hold clients to one share only if none may ask for more."""
+def plan_mps(offers: tuple[Offer, ...], settings: Settings, busy: Collection[str]) -> MpsPlan:
+    """A daemon takes its GPUs for itself, so it gets none that is `busy` with earlier pods.
+
+    It can hold clients to one share only if none may ask for more.
+    """
     daemons = []
     for offer in offers:
         shared = {
             device.uuid: device.shares
             for device in offer.devices
-            if device.shares and device.shares.strategy is SharingStrategy.MPS
+            if device.shares and device.is_mps and device.gpu_uuid not in busy
         }
         if shared:
             capped = all(shares.one_per_container for shares in shared.values())

@@ -1,12 +1,12 @@
 """Ties the IDs that pods hold to hardware, whichever config they were handed out under."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from gpulet.config.sections import VENDOR_PREFIX
 from gpulet.model.hardware import Inventory
-from gpulet.model.offers import Holding, Offer
+from gpulet.model.offers import Device, Holding, Offer, Terms
 from gpulet.policy.resources import WHOLE_PLATFORMS, gke_id
 
 REPLICA = re.compile(r"(.*?)(?:(::|/vgpu)(\d+))?", re.DOTALL)
@@ -28,7 +28,9 @@ class Held:
         return f"pod {holding.namespace}/{holding.pod}" if holding.pod else "a pod"
 
 
-def locate(holdings: Iterable[Holding], inventory: Inventory) -> list[Held]:
+def locate(
+    holdings: Iterable[Holding], inventory: Inventory, ledger: Iterable[Terms] = ()
+) -> list[Held]:
     """Leaves out whatever is not one of this node's GPUs or MIG devices."""
     by_uuid: dict[str, tuple[str, str]] = {}
     # Another vendor's plugin could use one of these short names for something else.
@@ -39,29 +41,72 @@ def locate(holdings: Iterable[Holding], inventory: Inventory) -> list[Held]:
             by_short_name[names[0]] = (gpu.uuid, gpu.uuid)
         for device in gpu.mig.devices if gpu.mig else ():
             by_uuid[device.uuid] = by_short_name[gke_id(gpu, device)] = (gpu.uuid, device.uuid)
+    # A pod whose MIG device is gone still has the device node of that device's GPU.
+    vanished = {
+        (terms.resource, terms.id): by_uuid[terms.gpu_uuid]
+        for terms in ledger
+        if terms.gpu_uuid in by_uuid
+    }
     held = []
     for holding in holdings:
         name = _split(holding.device_id)[0]
         is_ours = holding.resource.startswith(VENDOR_PREFIX)
-        if place := by_uuid.get(name) or (by_short_name.get(name) if is_ours else None):
+        place = by_uuid.get(name) or (by_short_name.get(name) if is_ours else None)
+        if place := place or vanished.get((holding.resource, name)):
             held.append(Held(holding, *place))
     return held
 
 
-def outdated(held: Iterable[Held], offers: Iterable[Offer]) -> list[Held]:
-    """Holdings under a name or ID that is no longer offered, so the kubelet cannot count them."""
-    current = {
-        (offer.resource, device.id, offer.replica_separator if device.shares else None): device
-        for offer in offers
-        for device in offer.devices
-    }
+def outdated(held: Iterable[Held], offers: Iterable[Offer], ledger: Iterable[Terms]) -> list[Held]:
+    """Holdings that the kubelet cannot count, since their name, ID or terms are not on offer."""
+    current = _shape(offers)
+    granted = {(terms.resource, terms.id): terms for terms in ledger}
 
     def is_current(holding: Holding) -> bool:
         name, separator, replica = _split(holding.device_id)
-        device = current.get((holding.resource, name, separator))
-        return device is not None and replica < device.capacity
+        if (found := current.get((holding.resource, name, separator))) is None:
+            return False
+        device, terms = found
+        return replica < device.capacity and granted.get((holding.resource, name), terms) == terms
 
     return [each for each in held if not is_current(each.holding)]
+
+
+def reshaped_gpus(before: Iterable[Offer], after: Iterable[Offer]) -> set[str]:
+    """The GPUs on which a holding from before could now be outdated."""
+    kept = _shape(after)
+    return {
+        device.gpu_uuid
+        for key, (device, terms) in _shape(before).items()
+        if key not in kept or kept[key][0].capacity < device.capacity or kept[key][1] != terms
+    }
+
+
+def next_ledger(
+    ledger: Iterable[Terms],
+    offers: Iterable[Offer],
+    held: Iterable[Held],
+    changing: Collection[str],
+) -> tuple[Terms, ...]:
+    """Today's terms, except where a pod holds, or may just have been given, earlier ones."""
+    in_use = {(each.holding.resource, _split(each.holding.device_id)[0]) for each in held}
+    entries = {(terms.resource, terms.id): terms for _, terms in _shape(offers).values()}
+    for terms in ledger:
+        if (terms.resource, terms.id) in in_use or terms.gpu_uuid in changing:
+            entries[terms.resource, terms.id] = terms
+    return tuple(entries.values())
+
+
+def _shape(offers: Iterable[Offer]) -> dict[tuple[str, str, str | None], tuple[Device, Terms]]:
+    """By resource, ID, and what comes before the number of a replica."""
+    return {
+        (offer.resource, device.id, offer.replica_separator if device.shares else None): (
+            device,
+            offer.terms_of(device),
+        )
+        for offer in offers
+        for device in offer.devices
+    }
 
 
 def _split(device_id: str) -> tuple[str, str | None, int]:

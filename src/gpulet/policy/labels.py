@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpulet.model.hardware import Driver, Gpu, Inventory, MigDevice, Platform, VgpuGuest
 from gpulet.model.offers import Plan, Shares
+from gpulet.policy.resources import profile_in_names
 
 PREFIX = "nvidia.com/"
 PRESENT_LABEL = f"{PREFIX}gpu.present"
@@ -177,7 +178,7 @@ def _resources(gpus: Sequence[Gpu], plan: Plan, mig_strategy: str) -> Facts:
 
     facts = dict(_under("gpu", _whole_gpus(gpus, offered)))
     for profile, slices in sorted(profiles.items()) if mig_strategy == "mixed" else ():
-        facts |= _under(f"mig-{_profile_name(profile)}", _mig_devices(slices, offered))
+        facts |= _under(f"mig-{profile_in_names(profile)}", _mig_devices(slices, offered))
     return facts
 
 
@@ -201,10 +202,6 @@ def _in_mig_mode(gpu: Gpu) -> bool:
     return gpu.mig is not None and gpu.mig.enabled
 
 
-def _profile_name(profile: str) -> str:
-    return _value(profile.replace("+", "."))
-
-
 def _whole_gpus(gpus: Sequence[Gpu], offered: Mapping[str, _Offered]) -> Facts:
     leader = _leader(gpus)
     alike = [offered.get(gpu.uuid, _Offered()) for gpu in gpus if gpu.model == leader.model]
@@ -221,7 +218,7 @@ def _whole_gpus(gpus: Sequence[Gpu], offered: Mapping[str, _Offered]) -> Facts:
 def _mig_devices(slices: Sequence[_Slice], offered: Mapping[str, _Offered]) -> Facts:
     parent = _leader([each.gpu for each in slices])
     device = min((each.device for each in slices if each.gpu is parent), key=lambda d: d.uuid)
-    suffix = f"-MIG-{_profile_name(device.profile)}"
+    suffix = f"-MIG-{profile_in_names(device.profile)}"
     return {
         **_product(parent, suffix, [offered[each.device.uuid] for each in slices]),
         **_under("engines", device.engines),

@@ -4,7 +4,7 @@ import collections
 import heapq
 from collections.abc import Collection, Iterable
 
-from gpulet.model.offers import Offer, SharingStrategy
+from gpulet.model.offers import Offer
 
 
 class ReplicaPicker:
@@ -14,9 +14,7 @@ class ReplicaPicker:
         self._ids = [offer.ids_of(device) for device in offer.devices]
         self._positions = positions
         self._direction = -1 if offer.pack else 1
-        self._gathers = any(
-            d.shares and d.shares.strategy is SharingStrategy.MPS for d in offer.devices
-        )
+        self._gathers = any(device.is_mps for device in offer.devices)
 
     def choose(self, available: Iterable[str], required: Collection[str], size: int) -> list[str]:
         """The IDs to add to `required`."""

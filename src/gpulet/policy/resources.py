@@ -58,6 +58,16 @@ def gke_id(gpu: Gpu, device: MigDevice | None = None) -> str:
     return f"nvidia{gpu.minor}" + (f"/gi{device.gpu_instance_id}" if device else "")
 
 
+def profile_in_names(profile: str) -> str:
+    """As a resource or label can spell it."""
+    return profile.replace("+", ".").replace(",", ".")
+
+
+def cdi_name(device: str) -> str:
+    """Old drivers put slashes into a MIG device's UUID, which CDI does not allow."""
+    return device.replace("/", "_")
+
+
 def _whole_gpu(gpu: Gpu, settings: Settings) -> Device:
     return Device(
         id=gke_id(gpu) if settings.gke else gpu.uuid,
@@ -71,7 +81,7 @@ def _whole_gpu(gpu: Gpu, settings: Settings) -> Device:
 
 
 def _mig_device(gpu: Gpu, device: MigDevice, settings: Settings) -> Device:
-    mixed = f"nvidia.com/mig-{device.profile.replace('+', '.').replace(',', '.')}"
+    mixed = f"nvidia.com/mig-{profile_in_names(device.profile)}"
     default = mixed if settings.mig_strategy == "mixed" else GPU_RESOURCE
     return Device(
         id=gke_id(gpu, device) if settings.gke else device.uuid,
@@ -90,12 +100,13 @@ def _renamed(renames: tuple[Rename, ...], text: str | None, default: str) -> str
 
 
 def _single_profile(gpus: list[Gpu], settings: Settings) -> str | None:
-    """Under `single`, the profile that most GPUs are cut into. `None` if the GPUs are whole."""
+    """Under `single`, the profile that most GPUs are cut into. `None` if more are whole."""
     if settings.mig_strategy != "single" or settings.partition_size:
         return settings.partition_size
     layouts = ({device.profile for device in gpu.mig.devices} for gpu in gpus if gpu.mig)
     votes = collections.Counter(min(layout) for layout in layouts if len(layout) == 1)
-    return votes.most_common(1)[0][0] if votes else None
+    whole = sum(not (gpu.mig and gpu.mig.enabled) for gpu in gpus)
+    return next((profile for profile, count in votes.most_common(1) if count >= whole), None)
 
 
 def _layout_problem(gpu: Gpu, settings: Settings, single_profile: str | None) -> str | None:
@@ -113,8 +124,8 @@ def _layout_problem(gpu: Gpu, settings: Settings, single_profile: str | None) ->
         )
     if settings.mig_strategy == "single" and profiles != [single_profile]:
         return (
-            f"it holds {', '.join(profiles)}, but under the MIG strategy single all devices must "
-            "be alike; repartition it, or use mixed"
+            f"it holds {', '.join(profiles)}, but under the MIG strategy single every device must "
+            f"be {single_profile or 'alike'}; repartition it, or use mixed"
         )
     instances = {device.gpu_instance_id for device in gpu.mig.devices}
     if settings.gke and len(instances) < len(gpu.mig.devices):

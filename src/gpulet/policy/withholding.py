@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpulet.config.sections import VENDOR_PREFIX
-from gpulet.model.offers import Device, Offer, SharingStrategy
+from gpulet.model.offers import Device, Offer
 from gpulet.policy.holdings import Held
 
 CHANGING = "its config is changing"
@@ -23,14 +23,14 @@ class Obstacles:
     changing: Collection[str]
     """GPUs that were just withdrawn under another name, whose holders are not known yet."""
     mps: Mapping[str, str | None]
-    """By resource."""
+    """By the UUID of a device."""
 
 
 def withhold(offers: tuple[Offer, ...], obstacles: Obstacles) -> tuple[Offer, ...]:
     offered = tuple(
         replace(
             offer,
-            devices=tuple(replace(d, withheld=_reason(offer, d, obstacles)) for d in offer.devices),
+            devices=tuple(replace(d, withheld=_reason(d, obstacles)) for d in offer.devices),
         )
         for offer in offers
     )
@@ -41,25 +41,7 @@ def withhold(offers: tuple[Offer, ...], obstacles: Obstacles) -> tuple[Offer, ..
     )
 
 
-def reshaped_gpus(before: tuple[Offer, ...], after: tuple[Offer, ...]) -> set[str]:
-    """The GPUs that some ID was offered for before, and is no longer."""
-
-    def shape(offers: tuple[Offer, ...]) -> dict[tuple[object, ...], Device]:
-        return {
-            (offer.resource, device.id, device.shares and offer.replica_separator): device
-            for offer in offers
-            for device in offer.devices
-        }
-
-    kept = shape(after)
-    return {
-        device.gpu_uuid
-        for key, device in shape(before).items()
-        if key not in kept or kept[key].capacity < device.capacity
-    }
-
-
-def _reason(offer: Offer, device: Device, obstacles: Obstacles) -> str | None:
+def _reason(device: Device, obstacles: Obstacles) -> str | None:
     faults = obstacles.faults
     if reason := obstacles.node or faults.get(device.gpu_uuid) or faults.get(device.uuid):
         return reason
@@ -69,6 +51,4 @@ def _reason(offer: Offer, device: Device, obstacles: Obstacles) -> str | None:
             return f"{held.holder} still holds it as {holding.resource} ({holding.device_id})"
     if device.gpu_uuid in obstacles.changing:
         return CHANGING
-    if device.shares and device.shares.strategy is SharingStrategy.MPS:
-        return obstacles.mps.get(offer.resource, MPS_UNCHECKED)
-    return None
+    return obstacles.mps.get(device.uuid, MPS_UNCHECKED) if device.is_mps else None
