@@ -10,15 +10,27 @@ QUICK = Timing(poll=0.05, open_deadline=20, gpu_deadline=1.5, first_retry=0.05, 
 
 
 @contextlib.asynccontextmanager
-async def watching(node, on_xid=lambda _: None):
-    """Yields a function that waits for the first inventory that meets a condition."""
-    inventories = Monitor(node.machine, on_xid, repair=True, timing=QUICK).inventories()
+async def observing(node, on_xid=lambda _: None, timing=QUICK):
+    """Yields the monitor, and a function that waits for an observation that meets a condition."""
+    monitor = Monitor(node.machine, on_xid, repair=True, timing=timing)
+    observations = monitor.observations()
 
     async def until(condition=lambda _: True):
         async with asyncio.timeout(30):
-            while not condition(inventory := await anext(inventories)):
+            while not condition(observation := await anext(observations)):
                 pass
-        return inventory
+        return observation
 
-    async with contextlib.aclosing(inventories):
+    async with contextlib.aclosing(observations):
+        yield monitor, until
+
+
+@contextlib.asynccontextmanager
+async def watching(node, on_xid=lambda _: None):
+    """Yields a function that waits for the first inventory that meets a condition."""
+    async with observing(node, on_xid) as (_, observed):
+
+        async def until(condition=lambda _: True):
+            return (await observed(lambda seen: condition(seen.inventory))).inventory
+
         yield until

@@ -13,6 +13,7 @@ from gpulet.sim.profile import DriverProfile
 from gpulet.sim.state import Fault
 
 MAX_XID = 999
+SIGNAL_WORDS = {"true": True, "false": False, "none": None}
 
 
 def _node(call: Namespace) -> SimulatedNode:
@@ -31,7 +32,38 @@ def profiles(call: Namespace) -> int:
 def xid(call: Namespace) -> int:
     if not 1 <= call.code <= MAX_XID:
         raise InputError(f"{call.code} is not an XID; use a code from 1 to {MAX_XID}")
-    _node(call).raise_xid(call.gpu, call.code)
+    node = _node(call)
+    _check_instance(node, call)
+    node.raise_xid(call.gpu, call.code, call.gpu_instance)
+    return 0
+
+
+def _check_instance(node: SimulatedNode, call: Namespace) -> None:
+    ids = [instance.id for instance in node.state().instances(node.find_gpu(call.gpu))]
+    if call.gpu_instance not in (None, *ids):
+        remedy = f"use one of: {', '.join(map(str, ids))}" if ids else "see `gpulet sim mig`"
+        raise InputError(f"GPU {call.gpu} has no GPU instance {call.gpu_instance}; {remedy}")
+
+
+def signal(call: Namespace) -> int:
+    word = call.value.lower()
+    try:
+        value = SIGNAL_WORDS[word] if word in SIGNAL_WORDS else int(word, 0)
+    except ValueError:
+        raise InputError(
+            f"{call.name} cannot be {call.value!r}; use a whole number, true, false or none"
+        ) from None
+    _node(call).set_signal(call.gpu, call.name, value)
+    return 0
+
+
+def reset(call: Namespace) -> int:
+    _node(call).reset_gpu(call.gpu)
+    return 0
+
+
+def reboot(call: Namespace) -> int:
+    _node(call).reboot()
     return 0
 
 

@@ -12,6 +12,12 @@ def add_sim_commands(commands: "Commands") -> None:
     xid = commands.add("xid", "sim:xid", "Raise an XID error on a GPU.")
     xid.add_argument("gpu", **gpu)
     xid.add_argument("code", type=int, metavar="CODE", help="Such as 79, or the harmless 31.")
+    instance: dict[str, Any] = {"type": int, "metavar": "ID", "help": "A MIG GPU instance's ID."}
+    xid.add_argument("--gpu-instance", **instance)
+    signal = commands.add("signal", "sim:signal", "Set one of a GPU's health signals.")
+    signal.add_argument("gpu", **gpu)
+    signal.add_argument("name", metavar="NAME", help="Such as recovery-action or remap-pending.")
+    signal.add_argument("value", metavar="VALUE", help="A number, true, false, or none.")
     faults = (
         ("lose", "lost", "Make a GPU fall off the bus."),
         ("hang", "hang", "Make every NVML call on a GPU hang."),
@@ -21,8 +27,11 @@ def add_sim_commands(commands: "Commands") -> None:
         inject = commands.add(name, "sim:inject", summary)
         inject.add_argument("gpu", **gpu)
         inject.set_defaults(fault=fault)
-    clear = commands.add("clear", "sim:clear", "Clear the faults of one GPU, or of all.")
+    clear = commands.add("clear", "sim:clear", "Make one GPU healthy again, or all.")
     clear.add_argument("gpu", nargs="?", **gpu)
+    reset = commands.add("reset", "sim:reset", "Reset a GPU, which ends some of its faults.")
+    reset.add_argument("gpu", **gpu)
+    commands.add("reboot", "sim:reboot", "Reboot the node, which ends all but lasting damage.")
 
     mig = commands.add("mig", "sim:mig", "Cut a GPU into MIG devices, or turn MIG off.")
     mig.add_argument("gpu", **gpu)

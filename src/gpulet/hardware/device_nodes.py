@@ -15,10 +15,9 @@ from pathlib import Path
 from gpulet.hardware import kernel
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.machine import DriverUnavailable, Machine
-from gpulet.hardware.revisions import file_revision
 from gpulet.model.edits import DeviceNode
 from gpulet.model.hardware import Gpu, Platform
-from gpulet.system.files import replacing, write_link
+from gpulet.system.files import file_revision, replacing, write_link
 
 log = logging.getLogger(__name__)
 

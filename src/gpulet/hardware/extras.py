@@ -4,8 +4,9 @@ import re
 
 from gpulet.hardware.device_nodes import DeviceNodes
 from gpulet.hardware.machine import Root
-from gpulet.hardware.revisions import Remembered, file_revision
+from gpulet.hardware.revisions import Remembered
 from gpulet.model.hardware import Extra
+from gpulet.system.files import file_revision
 
 # Each feature's folder, and the names of its nodes there.
 FEATURES = {
@@ -16,6 +17,7 @@ FEATURES = {
 DATA = {"gds=all": ("/run/udev", "/etc/cufile.json")}
 IMEX_DIR = "/dev/nvidia-caps-imex-channels"
 FOLDERS = ("/dev", "/dev/infiniband", IMEX_DIR)
+WATCHED = (*FOLDERS, *(path for paths in DATA.values() for path in paths))
 
 
 class ExtrasSearch:
@@ -23,9 +25,7 @@ class ExtrasSearch:
         self._found = Remembered[dict[str, Extra]]()
 
     def current(self, nodes: DeviceNodes, data_roots: tuple[Root, ...]) -> dict[str, Extra]:
-        watched = [root.seen(folder) for root in nodes.roots for folder in FOLDERS] + [
-            root.seen(path) for root in data_roots for paths in DATA.values() for path in paths
-        ]
+        watched = [root.seen(path) for root in (*nodes.roots, *data_roots) for path in WATCHED]
         revision = {path: file_revision(path) for path in watched}
         return self._found.get(revision, lambda: _find(nodes, data_roots))
 

@@ -13,6 +13,10 @@ def module_version(machine: Machine) -> str | None:
     return found[1] if found else None
 
 
+def boot_id(machine: Machine) -> str | None:
+    return (read_if_present(machine.proc / "sys/kernel/random/boot_id") or "").strip() or None
+
+
 def bound_addresses(machine: Machine) -> list[str]:
     return list_if_present(machine.proc / "driver/nvidia/gpus")
 

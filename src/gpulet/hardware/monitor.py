@@ -1,34 +1,32 @@
-"""Keeps an inventory of the node current, whatever the driver does."""
+"""Keeps a view of the node's hardware current, whatever the driver does."""
 
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncGenerator, Callable
 
 from msgspec.structs import replace
 
 from gpulet.hardware import kernel
-from gpulet.hardware.device_nodes import DeviceNodes, NodeUnavailable
+from gpulet.hardware.assembly import Assembly
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.driver.search import DriverSearch
 from gpulet.hardware.driver.tegra import integrated_gpu
-from gpulet.hardware.extras import ExtrasSearch
+from gpulet.hardware.kernel_log import KernelLog
 from gpulet.hardware.machine import DriverUnavailable, Machine
-from gpulet.hardware.mig_nodes import MigNodes
 from gpulet.hardware.nvml.client import WorkerLost, Workers
-from gpulet.hardware.nvml.messages import Open, Opened
+from gpulet.hardware.nvml.messages import News, Open, Opened
 from gpulet.hardware.pci import Bus, BusScan
-from gpulet.hardware.revisions import file_revision
-from gpulet.hardware.survey import Findings, Survey, Timing
-from gpulet.model.hardware import Driver, Gpu, Inventory, XidEvent
-from gpulet.model.health import Observation
+from gpulet.hardware.survey import Findings, NewCulprit, Survey, Timing
+from gpulet.model.hardware import Inventory, XidEvent
+from gpulet.model.health import Observation, Signals
+from gpulet.system.files import file_revision
 from gpulet.system.logs import Notice
 from gpulet.system.tasks import Alarm, off_loop
 
 log = logging.getLogger(__name__)
 
-# Display adapters in DGX stations, too small to compute on.
-DISPLAY_MODELS = ("DGX Display", "NVIDIA DGX Display")
 DEFAULT_TIMING = Timing()
 
 
@@ -43,46 +41,20 @@ class Monitor:
         repair: bool = False,
         timing: Timing = DEFAULT_TIMING,
     ) -> None:
-        self._machine = machine
+        self._on_xid = on_xid
         self._repair = repair
         self._timing = timing
         self._alarm = Alarm()
-        self._search = DriverSearch(machine)
-        self._survey = Survey(Workers(on_xid, on_exit=self._alarm.ring), timing)
+        self._survey = Survey(Workers(self._on_news, on_exit=self._alarm.ring), timing)
         self._nvml_revision: object = None
         self._bus_scan = BusScan(machine)
         self._bus = Bus({}, None)
-        self._extras = ExtrasSearch()
-        self._mig_nodes = MigNodes(machine)
+        self._kernel_log = KernelLog(machine)
+        self._boot_id: str | None = None
         self._inventory = Inventory()
+        self._blind_since: float | None = None
         self._blindness = Notice(log)
-
-    async def inventories(self) -> AsyncGenerator[Inventory, None]:
-        """One after each poll, whether or not anything changed."""
-        try:
-            while True:
-                culprits = len(self._survey.quarantined)
-                try:
-                    self._inventory = await self._poll()
-                    self._blindness.report(None)
-                except DriverUnavailable as problem:
-                    self._inventory = self._without_driver(str(problem))
-                except WorkerLost as loss:
-                    if len(self._survey.quarantined) > culprits:
-                        if self._inventory.gpus:
-                            yield self._without_nvml(loss)
-                        continue  # The other GPUs are waiting for their turn.
-                    self._inventory = self._without_nvml(loss)
-                yield self._inventory
-                await asyncio.sleep(self._timing.poll / 10)  # Paces a worker that keeps dying.
-                await self._alarm.sleep(self._timing.poll * 0.9)
-        finally:
-            self._survey.close()
-
-    async def observations(self) -> AsyncGenerator[Observation, None]:
-        async with contextlib.aclosing(self.inventories()) as inventories:
-            async for inventory in inventories:
-                yield Observation(inventory)
+        self._look_at(machine)
 
     @property
     def machine(self) -> Machine:
@@ -91,19 +63,74 @@ class Monitor:
     def move_to(self, machine: Machine) -> None:
         """Looks for the driver elsewhere from the next poll on."""
         if machine != self._machine:
-            self._machine, self._search = machine, DriverSearch(machine)
+            self._look_at(machine)
             self._alarm.ring()
 
-    async def first_inventory(self) -> Inventory:
-        inventories = self.inventories()
+    async def observations(self) -> AsyncGenerator[Observation, None]:
+        """One after each poll, whether or not anything changed."""
+        poll = self._timing.poll
         try:
-            return await anext(inventories)
+            while True:
+                observation, is_whole = await self._observe()
+                if is_whole or observation.inventory.gpus:
+                    yield observation
+                if is_whole:
+                    await asyncio.sleep(poll / 10)  # Paces a storm of XIDs, or of dying workers.
+                    await self._alarm.sleep(poll * 0.9)
         finally:
-            await inventories.aclose()
+            self._survey.close()
+            self._kernel_log.close()
 
-    async def _poll(self) -> Inventory:
+    async def first_inventory(self) -> Inventory:
+        async with contextlib.aclosing(self.observations()) as observations:
+            return (await anext(observations)).inventory
+
+    def _look_at(self, machine: Machine) -> None:
+        self._machine = machine
+        self._search = DriverSearch(machine)
+        self._assembly = Assembly(machine, repair=self._repair, lifetime=self._timing.thorough)
+
+    def _on_news(self, news: News) -> None:
+        self._survey.be_thorough()
+        self._alarm.ring()
+        if isinstance(news, XidEvent):
+            self._on_xid(news)
+
+    async def _observe(self) -> tuple[Observation, bool]:
+        """Also whether every GPU had its turn. A bad one is told of without waiting for that."""
+        started, is_whole = time.monotonic(), True
+        signals: dict[str, Signals] = {}
         try:
-            installation, revision = await off_loop(self._find_driver)
+            self._inventory, signals = await self._poll()
+            self._blind_since = None
+            self._blindness.report(None)
+        except DriverUnavailable as problem:
+            self._inventory, self._blind_since = self._without_driver(str(problem)), None
+        except NewCulprit:
+            self._inventory, is_whole = self._with_culprits(), False
+        except WorkerLost as loss:
+            self._blind_since = self._blind_since or started
+            self._inventory = self._without_nvml(loss, time.monotonic() - self._blind_since)
+        gpus, unreachable = self._inventory.gpus, self._inventory.unreachable
+        errors = self._survey.errors
+        observation = Observation(
+            self._inventory,
+            signals={
+                g.uuid: signals[g.uuid] for g in gpus if g.uuid in signals.keys() - unreachable
+            },
+            error_codes={
+                gpu.uuid: errors[gpu.index].code
+                for gpu in gpus
+                if gpu.uuid in unreachable and gpu.index in errors
+            },
+            logged_xids=self._kernel_log.claim(gpus),
+            boot_id=self._boot_id,
+        )
+        return observation, is_whole
+
+    async def _poll(self) -> tuple[Inventory, dict[str, Signals]]:
+        try:
+            installation, revision = await off_loop(self._read_files)
         except DriverUnavailable:
             self._nvml_revision = None
             self._survey.let_go()  # An open NVML would keep the old module from being unloaded.
@@ -113,17 +140,26 @@ class Monitor:
             self._survey.let_go()
         elif not self._inventory.has_hardware and not self._expects_driver():
             self._survey.let_go()
-            return self._inventory  # Each failed start of NVML would write to the kernel log.
+            return self._inventory, {}  # Each failed start of NVML would write to the kernel log.
         if installation.nvml:
             findings = await self._survey.take(Open(self._machine.nvml_loader, installation.nvml))
         else:
-            findings = Findings(Opened(None, None, 1), [integrated_gpu(self._machine)], {})
-        return await off_loop(lambda: self._assemble(installation, findings))
+            gpu = await off_loop(lambda: integrated_gpu(self._machine))
+            findings = Findings(Opened(None, None, 1), [gpu], {gpu.uuid: Signals()}, {})
+        inventory = await self._assembly.inventory(
+            self._inventory, installation, findings, self._bus
+        )
+        return inventory, findings.signals
 
-    def _find_driver(self) -> tuple[Installation, object]:
+    def _read_files(self) -> tuple[Installation, object]:
         """Also a value that changes whenever NVML must be loaded afresh."""
+        earlier_boot, self._boot_id = self._boot_id, kernel.boot_id(self._machine)
+        # The log comes before the signals, so that these are never older than an XID beside them.
+        if self._kernel_log.read(self._boot_id) or self._boot_id != earlier_boot:
+            self._survey.be_thorough()
         self._bus = self._bus_scan.current()
         installation = self._search.current()
+        self._assembly.check_files(installation)
         revision = (
             [(path, file_revision(path)) for path in installation.nvml],
             kernel.module_version(self._machine),
@@ -131,62 +167,31 @@ class Monitor:
         )
         return installation, revision
 
-    def _assemble(self, installation: Installation, findings: Findings) -> Inventory:
-        nodes = DeviceNodes(self._machine, installation, repair=self._repair)
-        driver = Driver(
-            platform=installation.platform,
-            architecture=self._machine.architecture,
-            root=installation.root.on_host,
-            version=findings.system.driver_version,
-            cuda_version=findings.system.cuda_version,
-            files=installation.files,
-            nodes=nodes.shared(),
-            extras=self._extras.current(nodes, (installation.root, self._machine.host)),
-        )
-        known = {gpu.uuid: gpu for gpu in self._inventory.gpus}
-        answering, silent = {}, dict(findings.silent)
-        for gpu in findings.gpus:
-            if gpu.model not in DISPLAY_MODELS:
-                try:
-                    answering[gpu.uuid] = self._complete(gpu, nodes, known.get(gpu.uuid))
-                except NodeUnavailable as problem:
-                    silent[gpu.index] = str(problem)
-        unreachable = {
-            uuid: silent.pop(gpu.index, "the driver no longer lists it")
-            for uuid, gpu in known.items()
-            if uuid not in answering
-        }
-        gpus = tuple(sorted((known | answering).values(), key=lambda gpu: gpu.index))
-        return Inventory(driver, gpus, unreachable, unidentified=silent, vgpu=self._bus.vgpu)
-
-    def _complete(self, gpu: Gpu, nodes: DeviceNodes, earlier: Gpu | None) -> Gpu:
-        return replace(
-            gpu,
-            nodes=nodes.of_gpu(gpu),
-            numa_node=kernel.numa_node(self._machine, gpu.pci_address) if gpu.pci_address else None,
-            pci_class=self._bus.classes.get(gpu.pci_address or ""),
-            mig=self._mig_nodes.complete(gpu, nodes),
-            # The wires to a lost peer are still there.
-            links=(earlier.links if earlier else {}) | gpu.links,
-        )
-
     def _without_driver(self, problem: str) -> Inventory:
         return replace(
             self._inventory,
             driver_problem=problem,
+            blindness=None,
             has_hardware=self._expects_driver(),
             vgpu=self._bus.vgpu,
         )
 
-    def _without_nvml(self, loss: WorkerLost) -> Inventory:
-        """GPUs that worked are not blamed for the monitor's trouble, save those that caused it."""
-        if not self._inventory.gpus:
-            return self._without_driver(f"{loss}; check `nvidia-smi` on the host, or reboot")
+    def _with_culprits(self) -> Inventory:
+        silent = self._survey.silent()
+        blamed = {
+            gpu.uuid: silent[gpu.index] for gpu in self._inventory.gpus if gpu.index in silent
+        }
+        return replace(self._inventory, unreachable=self._inventory.unreachable | blamed)
+
+    def _without_nvml(self, loss: WorkerLost, blind_seconds: float) -> Inventory:
+        """GPUs that worked are not blamed for the monitor's trouble, unless it lasts."""
+        problem = f"{loss}; check `nvidia-smi` on the host, or reboot"
+        if not self._inventory.gpus or blind_seconds > self._timing.blind_limit:
+            return self._without_driver(problem)
         self._blindness.report(f"{loss}; starting a new NVML worker")
-        culprits = self._survey.quarantined
-        blamed = {g.uuid: culprits[g.index] for g in self._inventory.gpus if g.index in culprits}
-        self._inventory = replace(self._inventory, unreachable=self._inventory.unreachable | blamed)
-        return self._inventory
+        if blind_seconds < self._timing.poll:
+            return self._inventory  # A worker that was killed once is simply replaced.
+        return replace(self._inventory, blindness=f"GPU health is not being checked: {problem}")
 
     def _expects_driver(self) -> bool:
         """Whether there is any sign of a GPU on this node, or an operator's word for one."""

@@ -1,19 +1,9 @@
-"""Cheap signs of change, which spare a poll from repeating costly work."""
+"""Spares a poll from repeating costly work."""
 
-import os
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-
-def file_revision(path: str) -> object:
-    """A folder's changes when a name in it comes or goes."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
 
 
 class Remembered(Generic[T]):

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -9,7 +11,9 @@ from msgspec.structs import replace
 from gpulet.hardware.machine import DriverUnavailable
 from gpulet.hardware.nvml.client import NvmlError, Worker, WorkerHung, WorkerLost, Workers
 from gpulet.hardware.nvml.messages import Describe, Described, Open, Opened, Return
+from gpulet.hardware.revisions import Remembered
 from gpulet.model.hardware import MAX_GPUS, Gpu, Link
+from gpulet.model.health import Signals
 
 DRIVER_REMEDIES: dict[int, str] = {
     Return.DRIVER_NOT_LOADED: "load the nvidia kernel module",
@@ -23,20 +27,29 @@ DRIVER_ERRORS = {Return.UNINITIALIZED, Return.DRIVER_NOT_LOADED, Return.VERSION_
 class Timing:
     """In seconds."""
 
-    poll: float = 2
+    poll: float = 3
+    thorough: float = 60
+    """How long the slow signals, and files that show no sign of change, go unread."""
     # Without persistence mode, initialising NVML boots every GPU.
     open_deadline: float = 60
     gpu_deadline: float = 8
     first_retry: float = 2
     last_retry: float = 20
+    blind_limit: float = 180
+    """How long GPUs stay on offer while NVML cannot be asked at all."""
 
 
 @dataclass(frozen=True)
 class Findings:
     system: Opened
     gpus: list[Gpu]
+    signals: dict[str, Signals]
     silent: dict[int, str]
     """Why each of the other GPUs gave no answer, by index."""
+
+
+class NewCulprit(Exception):
+    """A GPU has just stopped answering. The next survey goes past it."""
 
 
 class Survey:
@@ -46,6 +59,11 @@ class Survey:
         self._worker: Worker | None = None
         self._system: Opened | None = None
         self._answered: set[int] = set()
+        self._answer_times: dict[int, float] = {}
+        self._thorough_times: dict[int, float] = {}
+        self._linked = Remembered[list[Gpu]]()
+        self.errors: dict[int, NvmlError] = {}
+        """What the GPUs that answer with an error last said, by index."""
         self._retries: dict[int, asyncio.Task[None]] = {}
         self.quarantined: dict[int, str] = {}
         """GPUs that took a worker down. Only a disposable worker may ask them again."""
@@ -55,36 +73,64 @@ class Survey:
         if self._worker:
             self._worker.abandon()
 
+    def be_thorough(self) -> None:
+        """Has the next survey read the slow signals too."""
+        self._thorough_times.clear()
+
+    def silent(self) -> dict[int, str]:
+        return {index: str(error) for index, error in self.errors.items()} | self.quarantined
+
     def close(self) -> None:
-        for retry in self._retries.values():
-            retry.cancel()
+        while self._retries:
+            self._retries.popitem()[1].cancel()
         self._workers.abandon_all()
 
     async def take(self, library: Open) -> Findings:
-        """Raises `WorkerLost` if the survey must start over, which leaves any culprit out."""
+        """Raises `NewCulprit`, or `WorkerLost` if no GPU is to blame."""
+        for index in self.quarantined.keys() - self._retries.keys():
+            self._retries[index] = asyncio.create_task(self._retry(library, index))
         if self._worker is None or not self._worker.usable:
             self._worker, self._system, self._answered = self._workers.start(), None, set()
         self._system = self._system or await self._open(self._worker, library)
-        described, silent = [], {}
-        for index in range(self._system.gpu_count):
-            if index in self.quarantined:
-                silent[index] = self.quarantined[index]
-                continue
+        described, errors, skipped = {}, {}, dict(self.quarantined)
+        for index in self._turns(self._system.gpu_count):
             try:
-                described.append(await self._describe(self._worker, index))
+                described[index] = await self._describe(self._worker, index)
                 self._answered.add(index)
+                self._answer_times[index] = time.monotonic()
             except NvmlError as error:
                 if error.code in DRIVER_ERRORS:
                     self.let_go()
                     raise _unavailable(error) from error
-                silent[index] = str(error)
+                errors[index] = error
+                if index not in self.errors:
+                    self.errors[index] = error
+                    raise NewCulprit from error
             except WorkerLost as error:
                 # A worker can be killed from outside; a fresh one that dies on this GPU was not.
                 if isinstance(error, WorkerHung) or index not in self._answered:
                     self.quarantined[index] = str(error)
-                    self._retries[index] = asyncio.create_task(self._retry(library, index))
+                    self.errors.pop(index, None)
+                    raise NewCulprit from error
                 raise
-        return Findings(self._system, _with_links(described), silent)
+
+        self.errors = errors
+        answers = [described[index] for index in sorted(described)]
+        ends = [(each.gpu, each.wiring) for each in answers]
+        silent = skipped | self.silent()
+        return Findings(
+            self._system,
+            gpus=self._linked.get(ends, lambda: _with_links(answers)),
+            signals={each.gpu.uuid: each.signals for each in answers},
+            silent={i: cause for i, cause in silent.items() if i < self._system.gpu_count},
+        )
+
+    def _turns(self, count: int) -> list[int]:
+        """A new worker starts with the GPUs that answered last: it hears only of those it asked."""
+        indexes = [index for index in range(count) if index not in self.quarantined]
+        if self._answered:
+            return sorted(indexes, key=lambda index: index not in self._answered)
+        return sorted(indexes, key=lambda index: -self._answer_times.get(index, 0))
 
     async def _open(self, worker: Worker, library: Open) -> Opened:
         try:
@@ -98,7 +144,15 @@ class Survey:
         return system
 
     async def _describe(self, worker: Worker, index: int) -> Described:
-        return await worker.ask(Describe(index), Described, self._timing.gpu_deadline)
+        now = time.monotonic()
+        thorough = now - self._thorough_times.get(index, -math.inf) > self._timing.thorough
+        if thorough:
+            self._thorough_times[index] = now
+        try:
+            return await worker.ask(Describe(index, thorough), Described, self._timing.gpu_deadline)
+        except NvmlError:
+            self._thorough_times.pop(index, None)
+            raise
 
     async def _retry(self, library: Open, index: int) -> None:
         pause = self._timing.first_retry
@@ -107,13 +161,13 @@ class Survey:
             pause = min(pause * 2, self._timing.last_retry)
             if self._workers.count_stuck():
                 continue  # The call that hung has not come back, so another would hang too.
-            with contextlib.suppress(WorkerLost, DriverUnavailable, OSError):
+            with contextlib.suppress(WorkerLost, DriverUnavailable):
                 scout = self._workers.start()
                 try:
                     await self._open(scout, library)
                     with contextlib.suppress(NvmlError):  # An error is an answer too.
                         await self._describe(scout, index)
-                    del self.quarantined[index]
+                    del self.quarantined[index], self._retries[index]
                 finally:
                     scout.abandon()
 

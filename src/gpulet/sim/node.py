@@ -5,6 +5,7 @@ import fcntl
 import os
 import platform
 import stat
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,7 +13,9 @@ import msgspec
 from msgspec.structs import replace
 
 from gpulet.errors import GpuletError, InputError, suggest
+from gpulet.hardware.kernel_log import LOG_PATH
 from gpulet.hardware.machine import Machine, Root
+from gpulet.sim import signals
 from gpulet.sim.mig_layout import arrange, initial_states
 from gpulet.sim.profile import DriverProfile, Profile
 from gpulet.sim.state import EVENTS_FILE, STATE_FILE, Fault, NodeState, SimulatedEvent, read_state
@@ -23,6 +26,7 @@ from gpulet.system.files import make_folder, replacing, write_file, write_link
 class SimulatedNode:
     def __init__(self, state_dir: Path, architecture: str = platform.machine()) -> None:
         self.root = state_dir.absolute() / "simulated"
+        self._log = self.root / LOG_PATH.lstrip("/")
         self.machine = Machine(
             host=Root(str(self.root), str(self.root)),
             proc=self.root / "proc",
@@ -36,10 +40,13 @@ class SimulatedNode:
         make_folder((self.root / STATE_FILE).parent)
         with self._lock():
             earlier = self.state() if (self.root / STATE_FILE).exists() else None
-            mig = initial_states(profile)
-            fresh = NodeState(1, profile, profile.driver, profile.driver.version, mig=mig)
             (self.root / EVENTS_FILE).touch()
-            self._save(earlier, earlier if earlier and earlier.profile == profile else fresh)
+            if earlier and earlier.profile == profile:
+                self._save(earlier, earlier)
+            else:
+                mig = initial_states(profile)
+                fresh = NodeState(1, profile, profile.driver, profile.driver.version, mig=mig)
+                self._save(earlier, self._booted(fresh))
 
     def state(self) -> NodeState:
         try:
@@ -84,9 +91,21 @@ class SimulatedNode:
         gpu_instance_id: int | None = None,
         compute_instance_id: int | None = None,
     ) -> None:
-        event = SimulatedEvent(self.find_gpu(gpu), code, gpu_instance_id, compute_instance_id)
-        with (self.root / EVENTS_FILE).open("ab") as events:
-            events.write(msgspec.json.encode(event) + b"\n")
+        """As the driver does, it sets the recovery action, writes to the log and sends an event."""
+        uuid = self.find_gpu(gpu)
+        event = SimulatedEvent(uuid, code, gpu_instance_id, compute_instance_id)
+        with self._lock():
+            state = self.state()
+            if changes := signals.after_xid(signals.signals_of(state, state.gpu(uuid)), code):
+                self._write_state(_with_signals(state, uuid, changes))
+            if address := state.gpu(uuid).pci_address:
+                self._write_to_log(address, event)
+            self._send(event)
+
+    def set_signal(self, gpu: str, name: str, value: int | None) -> None:
+        """Sets a field of `Signals`, even one that the GPU lacked. `None` takes it away."""
+        uuid, changes = self.find_gpu(gpu), signals.checked(name, value)
+        self._change(lambda state: _with_signals(state, uuid, changes))
 
     def inject(self, gpu: str, fault: Fault) -> None:
         uuid = self.find_gpu(gpu)
@@ -96,9 +115,25 @@ class SimulatedNode:
         cleared = None if gpu is None else self.find_gpu(gpu)
         self._change(
             lambda state: replace(
-                state, faults={u: f for u, f in state.faults.items() if cleared not in (None, u)}
+                state,
+                faults={u: f for u, f in state.faults.items() if cleared not in (None, u)},
+                signals={u: s for u, s in state.signals.items() if cleared not in (None, u)},
             )
         )
+
+    def reset_gpu(self, gpu: str) -> None:
+        """A GPU that is off the bus, or that asks for a reboot, still needs one afterwards."""
+        uuid = self.find_gpu(gpu)
+        self._change(
+            lambda state: replace(
+                state,
+                faults={u: f for u, f in state.faults.items() if u != uuid or f is Fault.LOST},
+                signals=state.signals | {uuid: signals.after_reset(state.signals.get(uuid, {}))},
+            )
+        )
+
+    def reboot(self) -> None:
+        self._change(self._booted)
 
     def install_driver(self, driver: DriverProfile, *, reload_module: bool = True) -> None:
         loaded = driver.version if reload_module else self.state().module_version
@@ -107,11 +142,37 @@ class SimulatedNode:
     def remove_driver(self) -> None:
         self._change(lambda state: replace(state, driver=None, module_version=None))
 
+    def _booted(self, state: NodeState) -> NodeState:
+        write_file(self._log, b"", durable=False)
+        return replace(
+            state,
+            boot_id=_new_boot_id(),
+            module_version=state.driver.version if state.driver else None,
+            faults={},
+            signals={uuid: signals.after_reboot(each) for uuid, each in state.signals.items()},
+        )
+
+    def _write_to_log(self, pci_address: str, event: SimulatedEvent) -> None:
+        instances = {"GPU-I": event.gpu_instance_id, "GPU-CI": event.compute_instance_id}
+        place = "".join(f" {name}:{id_:02}" for name, id_ in instances.items() if id_ is not None)
+        message = f"NVRM: Xid (PCI:{pci_address[:-2]}{place}): {event.code}, simulated"
+        with self._log.open("a") as log:
+            sequence, microseconds = log.tell(), time.monotonic_ns() // 1000
+            log.write(f"4,{sequence},{microseconds},-;{message}\n")
+
+    def _send(self, event: SimulatedEvent) -> None:
+        with (self.root / EVENTS_FILE).open("ab") as events:
+            events.write(msgspec.json.encode(event) + b"\n")
+
     def _change(self, change: Callable[[NodeState], NodeState]) -> None:
         self.state()
         with self._lock():
             earlier = self.state()
-            self._save(earlier, change(earlier))
+            self._save(earlier, state := change(earlier))
+            # A real driver announces only the recovery action, and the rest can take a minute.
+            for gpu in state.profile.gpus:
+                if signals.signals_of(state, gpu) != signals.signals_of(earlier, gpu):
+                    self._send(SimulatedEvent(gpu.uuid, None))
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
@@ -119,14 +180,25 @@ class SimulatedNode:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _save(self, earlier: NodeState | None, state: NodeState) -> None:
+    def _write_state(self, state: NodeState) -> None:
         write_file(self.root / STATE_FILE, msgspec.json.encode(state))
+
+    def _save(self, earlier: NodeState | None, state: NodeState) -> None:
+        self._write_state(state)
         architecture = self.machine.architecture
         tree = node_tree(state, architecture)
         write_tree(self.root, tree)
         if earlier and earlier != state:
             for path in node_tree(earlier, architecture).keys() - tree.keys():
                 (self.root / path.lstrip("/")).unlink(missing_ok=True)
+
+
+def _with_signals(state: NodeState, uuid: str, changes: signals.Changes) -> NodeState:
+    return replace(state, signals=state.signals | {uuid: state.signals.get(uuid, {}) | changes})
+
+
+def _new_boot_id() -> str:
+    return "-".join(os.urandom(size).hex() for size in (4, 2, 2, 2, 6))
 
 
 def write_tree(root: Path, tree: Tree) -> None:

@@ -51,6 +51,10 @@ class DriverProfile(Data, frozen=True):
     missing_symbols: tuple[str, ...] = ()
 
     @property
+    def branch(self) -> int:
+        return int(self.version.partition(".")[0])
+
+    @property
     def cuda_number(self) -> int:
         major, minor = (self.cuda or "0.0").split(".")
         return int(major) * 1000 + int(minor) * 10

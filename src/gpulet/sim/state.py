@@ -7,7 +7,14 @@ from typing import Literal
 import msgspec
 
 from gpulet.model.base import Value
-from gpulet.sim.profile import ComputeInstance, DriverProfile, GpuInstance, InstanceProfile, Profile
+from gpulet.sim.profile import (
+    ComputeInstance,
+    DriverProfile,
+    GpuInstance,
+    GpuProfile,
+    InstanceProfile,
+    Profile,
+)
 
 STATE_FILE = "state/node.json"
 EVENTS_FILE = "state/events.jsonl"
@@ -48,11 +55,21 @@ class NodeState(Value, frozen=True):
     """By UUID."""
     mig: dict[str, MigState] = {}
     """By UUID, for the GPUs that can do MIG."""
+    boot_id: str = ""
+    signals: dict[str, dict[str, int | bool | None]] = {}
+    """Those that differ from a healthy GPU's, by UUID and name."""
+
+    def gpu(self, uuid: str) -> GpuProfile:
+        return next(gpu for gpu in self.profile.gpus if gpu.uuid == uuid)
+
+    def instances(self, uuid: str) -> tuple[GpuInstance, ...]:
+        return (self.mig[uuid].instances or ()) if uuid in self.mig else ()
 
 
 class SimulatedEvent(Value, frozen=True):
     uuid: str
-    code: int
+    code: int | None
+    """An XID, or `None` for a change of signals."""
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
 

@@ -61,7 +61,7 @@ EXTRAS: dict[str, Tree] = {
 
 def node_tree(state: NodeState, architecture: str) -> Tree:
     """By absolute path, in an order that is safe to write while an agent watches."""
-    tree = _hardware(state.profile)
+    tree = _hardware(state.profile) | {"/proc/sys/kernel/random/boot_id": f"{state.boot_id}\n"}
     if state.driver:
         tree |= DRIVER_LAYOUTS[state.profile.platform](state, state.driver, architecture)
     if state.module_version:

@@ -9,7 +9,7 @@ from gpulet.hardware.driver.linux import find_linux_driver
 from gpulet.hardware.driver.tegra import CSV_DIR, find_tegra_driver
 from gpulet.hardware.driver.wsl import find_wsl_driver
 from gpulet.hardware.machine import DriverUnavailable, Machine, Root
-from gpulet.hardware.revisions import file_revision
+from gpulet.system.files import file_revision
 
 DRIVER_CONTAINER_ROOT = "run/nvidia/driver"
 SETTLE_SECONDS = 10

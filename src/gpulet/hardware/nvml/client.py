@@ -1,6 +1,8 @@
 """The agent's end of an NVML worker: every call has a deadline, and nothing waits for an exit."""
 
 import asyncio
+import collections
+import contextlib
 import os
 import socket
 import subprocess
@@ -10,8 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from gpulet.hardware.nvml.messages import Failed, Reply, Report, Request
-from gpulet.model.hardware import XidEvent
+from gpulet.hardware.nvml.messages import Failed, News, Ping, Reply, Report, Request
 
 MAX_STUCK_WORKERS = 3
 
@@ -31,43 +32,96 @@ class WorkerLost(Exception):
 
 
 class WorkerHung(WorkerLost):
-    pass
+    """The worker was running, but the call did not return."""
 
 
-class Worker(asyncio.Protocol):
+class Channel:
+    """A socket to one of the worker's threads, which answers in order."""
+
     _decoder = msgspec.json.Decoder(Report)
 
-    def __init__(self, on_xid: Callable[[XidEvent], None], on_exit: Callable[[], None]) -> None:
-        self._on_xid = on_xid
-        self._on_exit = on_exit
+    def __init__(self, on_news: Callable[[News], None], on_end: Callable[[], None]) -> None:
+        self._on_news = on_news
+        self._on_end = on_end
         self._received = b""
-        self._reply: asyncio.Future[Reply | None] | None = None
-        self._transport: asyncio.Transport | None = None
+        self._waiting = collections.deque[asyncio.Future[Reply | None]]()
+        self._socket, self.far_end = socket.socketpair()
+        self._socket.setblocking(False)
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket, self._receive)
+
+    def send(self, request: Request) -> asyncio.Future[Reply | None]:
+        """The reply, or `None` if the worker is gone."""
+        reply = self._loop.create_future()
+        try:
+            self._socket.sendall(msgspec.json.encode(request) + b"\n")
+        except OSError:
+            reply.set_result(None)
+        else:
+            self._waiting.append(reply)
+        return reply
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket)
+            self._socket.close()
+        while self._waiting:
+            self._waiting.popleft().set_result(None)
+
+    def _receive(self) -> None:
+        data = b""
+        with contextlib.suppress(ConnectionError):
+            data = self._socket.recv(1 << 16)
+        if not data:
+            self._on_end()
+        *lines, self._received = (self._received + data).split(b"\n")
+        for report in map(self._decoder.decode, lines):
+            if isinstance(report, News):
+                self._on_news(report)
+            else:
+                self._waiting.popleft().set_result(report)
+
+
+class Worker:
+    def __init__(self, on_news: Callable[[News], None], on_exit: Callable[[], None]) -> None:
+        self._on_exit = on_exit
         self.usable = True
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid())]
+        self._channels = [Channel(on_news, self._ended) for _ in range(3)]
+        self._polls, self._pulse, self.usage = self._channels
+        descriptors = [channel.far_end.fileno() for channel in self._channels]
+        arguments = map(str, [os.getpid(), *descriptors])
+        try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gpulet.hardware.nvml.worker", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                env=os.environ | {"MALLOC_ARENA_MAX": "1"},  # Not one for each thread.
+                pass_fds=descriptors,
                 start_new_session=True,
             )
+        except OSError as error:
+            self._close()
+            raise WorkerLost(f"cannot start a process for NVML: {error.strerror}") from error
+        finally:
+            for channel in self._channels:
+                channel.far_end.close()
 
     async def ask(self, request: Request, expected: type[R], deadline_seconds: float) -> R:
-        loop = asyncio.get_running_loop()
-        if self.usable and self._transport is None:
-            self._transport, _ = await loop.create_unix_connection(lambda: self, sock=self._socket)
-        reply = None
-        if self.usable and self._transport:
-            self._reply = loop.create_future()
-            self._transport.write(msgspec.json.encode(request) + b"\n")
-            await asyncio.wait([self._reply], timeout=deadline_seconds)
-            if not self._reply.done():
-                self.abandon()
+        answer = self._polls.send(request)
+        await asyncio.wait([answer], timeout=deadline_seconds / 2)
+        # Only a worker that answers pings meanwhile is stuck in the driver, not stopped or starved.
+        is_running = True
+        for _ in range(2):
+            if not answer.done():
+                ping = self._pulse.send(Ping())
+                await asyncio.wait([answer], timeout=deadline_seconds / 4)
+                is_running &= ping.done()
+        if not answer.done():
+            self.abandon()
+            if is_running:
                 raise WorkerHung(f"NVML gave no answer in {deadline_seconds:g} s")
-            reply = self._reply.result()
+            raise WorkerLost(f"NVML's process stood still for {deadline_seconds:g} s")
+        reply = answer.result()
         if isinstance(reply, Failed):
             raise NvmlError(reply)
         if not isinstance(reply, expected):
@@ -78,36 +132,26 @@ class Worker(asyncio.Protocol):
     def abandon(self) -> None:
         self.usable = False
         self._process.kill()
-        (self._transport or self._socket).close()
+        self._close()
 
     @property
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def data_received(self, data: bytes) -> None:
-        *lines, self._received = (self._received + data).split(b"\n")
-        for report in map(self._decoder.decode, lines):
-            if isinstance(report, XidEvent):
-                self._on_xid(report)
-            else:
-                self._deliver(report)
+    def _close(self) -> None:
+        for channel in self._channels:
+            channel.close()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._deliver(None)
-        if self.usable:
-            self.abandon()
-            self._on_exit()
-
-    def _deliver(self, reply: Reply | None) -> None:
-        if self._reply and not self._reply.done():
-            self._reply.set_result(reply)
+    def _ended(self) -> None:
+        self.abandon()
+        self._on_exit()
 
 
 class Workers:
     """Starts workers and reaps them. A call stuck in the kernel outlives even SIGKILL."""
 
-    def __init__(self, on_xid: Callable[[XidEvent], None], on_exit: Callable[[], None]) -> None:
-        self._callbacks = (on_xid, on_exit)
+    def __init__(self, on_news: Callable[[News], None], on_exit: Callable[[], None]) -> None:
+        self._callbacks = (on_news, on_exit)
         self._started: list[Worker] = []
 
     def start(self) -> Worker:

@@ -1,7 +1,7 @@
 """Loads NVML for pynvml, and gives every optional call one meaning for each outcome."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pynvml
@@ -16,6 +16,7 @@ OLDER_SYMBOLS = {
     "nvmlDeviceGetHandleByIndex_v2": ("nvmlDeviceGetHandleByIndex",),
     "nvmlDeviceGetPciInfo_v3": ("nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo"),
     "nvmlDeviceGetNvLinkRemotePciInfo_v2": ("nvmlDeviceGetNvLinkRemotePciInfo",),
+    "nvmlDeviceGetCurrentClocksEventReasons": ("nvmlDeviceGetCurrentClocksThrottleReasons",),
     "nvmlEventSetWait_v2": ("nvmlEventSetWait",),
 }
 
@@ -27,6 +28,9 @@ OUT_OF_REACH = {
     Return.RESET_REQUIRED,
     Return.VERSION_MISMATCH,
 }
+
+# The member of NVML's value union that each value type fills.
+VALUE_MEMBERS = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))
 
 
 class _WithOlderSymbols:
@@ -67,3 +71,17 @@ def optional(query: Callable[..., Any], *arguments: object) -> Any:
     except UnicodeDecodeError:
         pass
     return None
+
+
+def field_values(handle: Any, fields: Sequence[int | tuple[int, int]]) -> list[Any]:
+    """As `optional`, for each field ID or (ID, scope) in one call."""
+    answers = optional(pynvml.nvmlDeviceGetFieldValues, handle, fields)
+    return [None] * len(fields) if answers is None else [_field_value(each) for each in answers]
+
+
+def _field_value(field: Any) -> Any:
+    code = field.nvmlReturn
+    if code in OUT_OF_REACH:
+        raise pynvml.NVMLError(code)
+    member = VALUE_MEMBERS.get(field.valueType) if code == Return.SUCCESS else None
+    return member and getattr(field.value, member)

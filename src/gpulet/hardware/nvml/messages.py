@@ -4,6 +4,7 @@ import enum
 
 from gpulet.model.base import Value
 from gpulet.model.hardware import Gpu, PcieLevel, XidEvent
+from gpulet.model.health import Signals
 
 NO_INSTANCE = 0xFFFFFFFF
 
@@ -40,6 +41,7 @@ class Opened(Value, frozen=True, tag=True):
 
 class Describe(Value, frozen=True, tag=True):
     index: int
+    thorough: bool
 
 
 class Wiring(Value, frozen=True):
@@ -53,6 +55,7 @@ class Wiring(Value, frozen=True):
 class Described(Value, frozen=True, tag=True):
     gpu: Gpu
     wiring: Wiring
+    signals: Signals
 
 
 class Failed(Value, frozen=True, tag=True):
@@ -60,6 +63,15 @@ class Failed(Value, frozen=True, tag=True):
     text: str
 
 
-Request = Open | Describe
-Reply = Opened | Described | Failed
-Report = Reply | XidEvent
+class Ping(Value, frozen=True, tag=True):
+    """It is its own reply."""
+
+
+class RecoveryActionChanged(Value, frozen=True, tag=True):
+    pass
+
+
+Request = Open | Describe | Ping
+Reply = Opened | Described | Ping | Failed
+News = XidEvent | RecoveryActionChanged
+Report = Reply | News

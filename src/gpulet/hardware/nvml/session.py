@@ -1,6 +1,5 @@
 """The questions that the worker asks NVML."""
 
-import collections
 import ctypes
 import threading
 import time
@@ -10,33 +9,34 @@ from typing import Any
 import pynvml
 
 from gpulet.hardware.nvml import library
+from gpulet.hardware.nvml.device import Device
 from gpulet.hardware.nvml.library import error_text, optional
 from gpulet.hardware.nvml.messages import (
     NO_INSTANCE,
     Describe,
     Described,
     Failed,
+    News,
     Open,
     Opened,
+    Ping,
+    RecoveryActionChanged,
     Reply,
     Request,
     Return,
-    Wiring,
 )
-from gpulet.hardware.nvml.mig import MigReader
-from gpulet.model.hardware import Gpu, PcieLevel, XidEvent
+from gpulet.model.hardware import XidEvent
 
 EVENT_WAIT_MILLISECONDS = 5000
-PCIE_LEVELS = {level.nvml_level: level for level in PcieLevel}
+XID = pynvml.nvmlEventTypeXidCriticalError
+RECOVERY_ACTION = pynvml.nvmlEventTypeGpuRecoveryAction
 
 
 class Session:
-    def __init__(self, on_xid: Callable[[XidEvent], None]) -> None:
-        self._on_xid = on_xid
+    def __init__(self, on_news: Callable[[News], None]) -> None:
+        self._on_news = on_news
         self._event_set: Any = None
-        self._handles: dict[str, Any] = {}
-        self._wiring: dict[str, Wiring] = {}
-        self._mig: dict[str, MigReader] = {}
+        self._devices: dict[str, Device] = {}
 
     def answer(self, request: Request) -> Reply:
         try:
@@ -44,7 +44,9 @@ class Session:
                 case Open():
                     return self._open(request)
                 case Describe():
-                    return self._describe(request.index)
+                    return self._describe(request)
+                case Ping():
+                    return request
         except pynvml.NVMLError as error:
             return Failed(error.value, error_text(error))
 
@@ -68,53 +70,17 @@ class Session:
                 threading.Thread(target=self._forward_events, daemon=True).start()
         return opened
 
-    def _describe(self, index: int) -> Described:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    def _describe(self, request: Describe) -> Described:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(request.index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
-        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        memory_bytes = (memory.total or None) if memory else None
-        pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
-        if uuid not in self._wiring:
-            self._wiring[uuid] = self._read_wiring(handle)
-            self._handles[uuid] = handle
-            self._mig[uuid] = MigReader(handle)
+        if uuid not in self._devices:
+            self._devices[uuid] = Device(uuid, handle, peers=list(self._devices.values()))
             if self._event_set is not None:
-                xids = pynvml.nvmlEventTypeXidCriticalError
-                optional(pynvml.nvmlDeviceRegisterEvents, handle, xids, self._event_set)
-        gpu = Gpu(
-            index=index,
-            uuid=uuid,
-            model=optional(pynvml.nvmlDeviceGetName, handle),
-            minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
-            memory_bytes=memory_bytes,
-            compute_capability=optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
-            pci_address=_pci_address(pci) if pci else None,
-            nvswitch_links=self._wiring[uuid].nvswitch_links,
-            clique=_clique(handle),
-            mig=self._mig[uuid].read(memory_bytes),
-        )
-        return Described(gpu, self._wiring[uuid])
-
-    def _read_wiring(self, handle: Any) -> Wiring:
-        pcie = {}
-        for uuid, peer in self._handles.items():
-            try:
-                level = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, peer)
-            except pynvml.NVMLError:
-                continue  # It may be the peer that is lost.
-            if level in PCIE_LEVELS:
-                pcie[uuid] = PCIE_LEVELS[level]
-        nvlinks: collections.Counter[str] = collections.Counter()
-        nvswitch_links = 0
-        for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-            if not optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
-                continue
-            remote_type = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
-            if remote_type == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
-                nvswitch_links += 1
-            elif remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
-                nvlinks[_pci_address(remote)] += 1
-        return Wiring(pcie, dict(nvlinks), nvswitch_links)
+                # One type that the GPU lacks would fail the whole registration.
+                supported = optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0
+                types = XID | (supported & RECOVERY_ACTION)
+                optional(pynvml.nvmlDeviceRegisterEvents, handle, types, self._event_set)
+        return self._devices[uuid].describe(request.index, request.thorough)
 
     def _forward_events(self) -> None:
         # The older call leaves the instance IDs at 0, which is a real instance.
@@ -126,35 +92,17 @@ class Session:
                 # A lost GPU makes every wait fail at once. Polling finds out which it is.
                 time.sleep(0.001 if error.value == Return.TIMEOUT else 0.05)
                 continue
+            if event.eventType == RECOVERY_ACTION:
+                self._on_news(RecoveryActionChanged())
             instances = [
                 id_ if tells_instances and id_ != NO_INSTANCE else None
                 for id_ in (event.gpuInstanceId, event.computeInstanceId)
             ]
             # Asking NVML whose event it is could fail on the very GPU that raised it.
-            for uuid, handle in list(self._handles.items()):
-                is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
-                if is_xid and _address(handle) == _address(event.device):
-                    self._on_xid(XidEvent(uuid, event.eventData, *instances))
+            for device in list(self._devices.values()):
+                if event.eventType == XID and _address(device.handle) == _address(event.device):
+                    self._on_news(XidEvent(device.uuid, event.eventData, *instances))
 
 
 def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
-
-
-def _pci_address(pci: Any) -> str:
-    """As sysfs spells it. The numbers are in every version of the structure; the text moved."""
-    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
-
-
-def _clique(handle: Any) -> str | None:
-    if library.has_symbol("nvmlDeviceGetGpuFabricInfoV"):
-        query, fabric = pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v2_t()
-    else:
-        query, fabric = pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()
-    optional(query, handle, ctypes.byref(fabric))
-    has_joined = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
-    if not has_joined or fabric.status != Return.SUCCESS or not any(fabric.clusterUuid):
-        return None
-    digits = bytes(fabric.clusterUuid).hex()
-    cluster = "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
-    return f"{cluster}.{fabric.cliqueId}"

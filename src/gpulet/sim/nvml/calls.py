@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from gpulet.hardware.nvml.messages import Return
+from gpulet.model.health import Signals
 from gpulet.sim.profile import DriverProfile, GpuProfile
+from gpulet.sim.signals import signals_of
 from gpulet.sim.state import STATE_FILE, Fault, NodeState, read_state
+from gpulet.system.files import file_revision
 
 T = TypeVar("T")
 
@@ -59,9 +62,10 @@ class Calls:
         self.driver: DriverProfile = state.driver
 
     def _current(self) -> NodeState:
-        status = os.stat(self._state_path)
-        if (revision := (status.st_ino, status.st_mtime_ns)) != self._revision:
-            self._state, self._revision = read_state(self._root), revision
+        if (revision := file_revision(self._state_path)) != self._revision:
+            state = read_state(self._root)
+            self._all_signals = {gpu.uuid: signals_of(state, gpu) for gpu in state.profile.gpus}
+            self._state, self._revision = state, revision
         return self._state
 
     def _check_module(self) -> NodeState:
@@ -88,3 +92,7 @@ class Calls:
 
     def _gpu(self, handle: Any) -> GpuProfile:
         return self._gpu_at(bytes(handle)[0] - 1)
+
+    def _signals(self, handle: Any) -> Signals:
+        uuid = self._gpu(handle).uuid
+        return self._all_signals[uuid]

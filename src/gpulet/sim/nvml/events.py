@@ -11,7 +11,7 @@ from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number
 from gpulet.sim.state import EVENTS_FILE, SimulatedEvent
 from gpulet.system import inotify
 
-XID_EVENT = 8
+XID_EVENT, RECOVERY_ACTION_EVENT = 0x8, 0x8000
 
 
 class EventCalls(Calls):
@@ -22,6 +22,10 @@ class EventCalls(Calls):
         self._events = (self._root / EVENTS_FILE).open("rb")
         self._events.seek(0, os.SEEK_END)  # As with the real one, earlier events are gone.
         Handle(0).store(event_set)
+
+    def nvmlDeviceGetSupportedEventTypes(self, handle: Any, types: Any) -> None:
+        self._gpu(handle)
+        types.value = XID_EVENT | RECOVERY_ACTION_EVENT
 
     def nvmlDeviceRegisterEvents(self, handle: Any, *_: Any) -> None:
         self._registered.add(self._gpu(handle).uuid)
@@ -44,7 +48,8 @@ class EventCalls(Calls):
                 if event.uuid in self._registered:
                     uuids = [gpu.uuid for gpu in self._state.profile.gpus]
                     Handle(uuids.index(event.uuid)).store(data.device)
-                    data.eventType, data.eventData = XID_EVENT, event.code
+                    data.eventType = RECOVERY_ACTION_EVENT if event.code is None else XID_EVENT
+                    data.eventData = event.code or 0
                     return event
             if not select.select([self._watch], [], [], number(milliseconds) / 1000)[0]:
                 raise Refusal(Return.TIMEOUT)

@@ -7,7 +7,6 @@ from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number, supported
 from gpulet.sim.profile import GpuProfile
 
 REMOTE_GPU, REMOTE_SWITCH = 0, 2
-FABRIC_COMPLETED = 3
 
 
 def _fill_pci(pci: Any, address: str | None) -> None:
@@ -63,18 +62,9 @@ class GpuCalls(Calls):
         levels = dict(zip((each.uuid for each in self._state.profile.gpus), gpu.pcie, strict=False))
         level.value = supported(levels.get(peer.uuid)).nvml_level
 
-    def nvmlDeviceGetNvLinkState(self, handle: Any, link: Any, active: Any) -> None:
-        self._nvlink_peer(handle, link)
-        active.value = 1
-
     def nvmlDeviceGetNvLinkRemoteDeviceType(self, handle: Any, link: Any, kind: Any) -> None:
         kind.value = REMOTE_GPU if self._nvlink_peer(handle, link) else REMOTE_SWITCH
 
     def nvmlDeviceGetNvLinkRemotePciInfo_v2(self, handle: Any, link: Any, pci: Any) -> None:
         peer = self._nvlink_peer(handle, link)
         _fill_pci(pci, peer.pci_address if peer else "ffffffff:ff:ff.0")
-
-    def nvmlDeviceGetGpuFabricInfoV(self, handle: Any, fabric: Any) -> None:
-        cluster, clique = supported(self._gpu(handle).clique).split(".")
-        fabric.clusterUuid[:] = bytes.fromhex(cluster.replace("-", ""))
-        fabric.cliqueId, fabric.state = int(clique), FABRIC_COMPLETED

@@ -8,8 +8,10 @@ from typing import Any
 from gpulet.hardware.nvml.messages import Return
 from gpulet.sim.nvml.calls import Refusal
 from gpulet.sim.nvml.events import EventCalls
+from gpulet.sim.nvml.fields import FieldCalls
 from gpulet.sim.nvml.gpus import GpuCalls
 from gpulet.sim.nvml.mig import MigCalls
+from gpulet.sim.nvml.signals import SignalCalls
 from gpulet.sim.state import STATE_FILE
 
 ERROR_TEXT = b"Unknown Error"
@@ -17,11 +19,12 @@ OLDER_NAMES = {
     "nvmlInit_v2": "nvmlInitWithFlags",
     "nvmlDeviceGetPciInfo_v2": "nvmlDeviceGetPciInfo_v3",
     "nvmlDeviceGetNvLinkRemotePciInfo": "nvmlDeviceGetNvLinkRemotePciInfo_v2",
+    "nvmlDeviceGetCurrentClocksThrottleReasons": "nvmlDeviceGetCurrentClocksEventReasons",
     "nvmlDeviceGetGpuFabricInfo": "nvmlDeviceGetGpuFabricInfoV",
 }
 
 
-class AllCalls(GpuCalls, MigCalls, EventCalls):
+class AllCalls(GpuCalls, MigCalls, EventCalls, SignalCalls, FieldCalls):
     pass
 
 

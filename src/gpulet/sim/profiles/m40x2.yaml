@@ -20,6 +20,8 @@ driver:
     - libnvidia-tls.so.V
   missingSymbols:
     - nvmlDeviceGetCudaComputeCapability
+    - nvmlDeviceGetCurrentClocksEventReasons
+    - nvmlDeviceGetFieldValues
     - nvmlDeviceGetNvLinkRemoteDeviceType
     - nvmlDeviceGetNvLinkRemotePciInfo_v2
     - nvmlDeviceGetPciInfo_v3

@@ -1,0 +1,99 @@
+"""Joins what NVML says of the GPUs with what the node's files say."""
+
+import math
+import time
+
+from msgspec.structs import replace
+
+from gpulet.hardware import kernel
+from gpulet.hardware.device_nodes import CAPS_DIR, DeviceNodes, NodeUnavailable
+from gpulet.hardware.driver.installation import Installation
+from gpulet.hardware.extras import WATCHED, ExtrasSearch
+from gpulet.hardware.machine import Machine
+from gpulet.hardware.mig_nodes import MigNodes
+from gpulet.hardware.pci import Bus
+from gpulet.hardware.survey import Findings
+from gpulet.model.hardware import Driver, Gpu, Inventory
+from gpulet.system.files import file_revision, read_if_present
+from gpulet.system.tasks import off_loop
+
+# Display adapters in DGX stations, too small to compute on.
+DISPLAY_MODELS = ("DGX Display", "NVIDIA DGX Display")
+NODE_FOLDERS = ("/dev/char", "/dev/dri", CAPS_DIR)
+
+
+class Assembly:
+    """An inventory without a problem holds until a sign of change, or for `lifetime` seconds."""
+
+    def __init__(self, machine: Machine, *, repair: bool, lifetime: float) -> None:
+        self._machine = machine
+        self._repair = repair
+        self._lifetime = lifetime
+        self._extras = ExtrasSearch()
+        self._mig_nodes = MigNodes(machine)
+        self._files_revision: object = None
+        self._made_from: object = None
+        self._expiry = -math.inf
+
+    def check_files(self, installation: Installation) -> None:
+        """Blocks. It comes before each `inventory`."""
+        roots = dict.fromkeys((installation.root, self._machine.host, self._machine.dev_root))
+        paths = [root.seen(path) for root in roots if root for path in (*WATCHED, *NODE_FOLDERS)]
+        modules = read_if_present(self._machine.proc / "devices")
+        self._files_revision = (modules, [file_revision(path) for path in paths])
+
+    async def inventory(
+        self, earlier: Inventory, installation: Installation, findings: Findings, bus: Bus
+    ) -> Inventory:
+        sources = (installation, findings.system, findings.gpus, bus, self._files_revision)
+        is_same = not findings.silent and self._made_from == (sources, earlier)
+        if is_same and time.monotonic() < self._expiry:
+            return earlier
+        made = await off_loop(lambda: self._assemble(earlier, installation, findings, bus))
+        has_problem = any(
+            (made.unreachable, made.unidentified, *(g.mig and g.mig.problem for g in made.gpus))
+        )
+        self._made_from = None if has_problem else (sources, made)
+        self._expiry = time.monotonic() + self._lifetime
+        return made
+
+    def _assemble(
+        self, earlier: Inventory, installation: Installation, findings: Findings, bus: Bus
+    ) -> Inventory:
+        nodes = DeviceNodes(self._machine, installation, repair=self._repair)
+        driver = Driver(
+            platform=installation.platform,
+            architecture=self._machine.architecture,
+            root=installation.root.on_host,
+            version=findings.system.driver_version,
+            cuda_version=findings.system.cuda_version,
+            files=installation.files,
+            nodes=nodes.shared(),
+            extras=self._extras.current(nodes, (installation.root, self._machine.host)),
+        )
+        known = {gpu.uuid: gpu for gpu in earlier.gpus}
+        answering, silent = {}, dict(findings.silent)
+        for gpu in findings.gpus:
+            if gpu.model not in DISPLAY_MODELS:
+                try:
+                    answering[gpu.uuid] = self._complete(gpu, nodes, bus, known.get(gpu.uuid))
+                except NodeUnavailable as problem:
+                    silent[gpu.index] = str(problem)
+        unreachable = {
+            uuid: silent.pop(gpu.index, "the driver no longer lists it")
+            for uuid, gpu in known.items()
+            if uuid not in answering
+        }
+        gpus = tuple(sorted((known | answering).values(), key=lambda gpu: gpu.index))
+        return Inventory(driver, gpus, unreachable, unidentified=silent, vgpu=bus.vgpu)
+
+    def _complete(self, gpu: Gpu, nodes: DeviceNodes, bus: Bus, earlier: Gpu | None) -> Gpu:
+        return replace(
+            gpu,
+            nodes=nodes.of_gpu(gpu),
+            numa_node=kernel.numa_node(self._machine, gpu.pci_address) if gpu.pci_address else None,
+            pci_class=bus.classes.get(gpu.pci_address or ""),
+            mig=self._mig_nodes.complete(gpu, nodes),
+            # The wires to a lost peer are still there.
+            links=(earlier.links if earlier else {}) | gpu.links,
+        )

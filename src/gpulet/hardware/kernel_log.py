@@ -1,0 +1,104 @@
+"""XIDs in the kernel's log, which has them even if nobody was listening."""
+
+import collections
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gpulet.hardware.machine import Machine
+from gpulet.model.hardware import Gpu, XidEvent
+from gpulet.model.health import LoggedXid
+
+LOG_PATH = "/dev/kmsg"
+FALLEN_OFF_THE_BUS = 79
+MAX_RECORD_BYTES = 8192
+MAX_UNCLAIMED = 4096
+
+_ADDRESS = r"(?P<address>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?"
+# Matched from the start of a message, since the rest of one can hold a process's name.
+_HEADER = r"\d+,(?P<sequence>\d+),[^;]*;NVRM: "
+XID = re.compile(
+    rf"{_HEADER}Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:(?P<gi>\d+))?(?: GPU-CI:(?P<ci>\d+))?\): "
+    r"(?P<code>\d+)"
+)
+FALL = re.compile(rf"{_HEADER}(?:The NVIDIA )?GPU (?:at )?{_ADDRESS}.*fallen off the bus")
+
+
+class Entry(NamedTuple):
+    sequence: int
+    pci_address: str
+    code: int
+    gpu_instance_id: int | None = None
+    compute_instance_id: int | None = None
+
+
+class KernelLog:
+    """A log that cannot be read is taken as empty."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._path = machine.host.seen(LOG_PATH)
+        self._descriptor: int | None = None
+        self._boot_id: str | None = None
+        self._rest = b""
+        self._sequence = -1
+        self._last_codes: dict[str, int] = {}
+        self._unclaimed = collections.deque[Entry](maxlen=MAX_UNCLAIMED)
+
+    def read(self, boot_id: str | None) -> bool:
+        """Whether there were new XIDs."""
+        if boot_id != self._boot_id:
+            self.close()
+            self._boot_id, self._sequence, self._last_codes = boot_id, -1, {}
+            self._unclaimed.clear()
+        earlier = self._sequence
+        for line in self._lines():
+            entry = self._parse(line.decode(errors="replace")) if b"NVRM" in line else None
+            if entry and entry.sequence > self._sequence:
+                self._sequence = entry.sequence
+                self._last_codes[entry.pci_address] = entry.code
+                self._unclaimed.append(entry)
+        return self._sequence != earlier
+
+    def claim(self, gpus: Iterable[Gpu]) -> tuple[LoggedXid, ...]:
+        """Each XID once. Those of other GPUs are kept until their UUID is known."""
+        uuids = {gpu.pci_address: gpu.uuid for gpu in gpus}
+        entries = list(self._unclaimed)
+        self._unclaimed.clear()
+        self._unclaimed.extend(entry for entry in entries if entry.pci_address not in uuids)
+        return tuple(
+            LoggedXid(sequence, XidEvent(uuids[address], code, instance, compute))
+            for sequence, address, code, instance, compute in entries
+            if address in uuids
+        )
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor, self._rest = None, b""
+
+    def _lines(self) -> Iterator[bytes]:
+        while True:
+            try:
+                if self._descriptor is None:
+                    self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+                data = os.read(self._descriptor, MAX_RECORD_BYTES)
+            except BrokenPipeError:
+                continue  # The ring overtook this reader, which goes on from the oldest record.
+            except OSError:
+                return
+            if not data:
+                return
+            *lines, self._rest = (self._rest + data).split(b"\n")
+            yield from lines
+
+    def _parse(self, line: str) -> Entry | None:
+        if not (found := XID.match(line) or FALL.match(line)):
+            return None
+        sequence, address = int(found["sequence"]), f"{found['address']}.0"
+        if found.re is XID:
+            instances = [None if id_ is None else int(id_) for id_ in found.group("gi", "ci")]
+            return Entry(sequence, address, int(found["code"]), *instances)
+        # The driver tells of one fall several times, mostly with the XID first.
+        is_repeat = self._last_codes.get(address) == FALLEN_OFF_THE_BUS
+        return None if is_repeat else Entry(sequence, address, FALLEN_OFF_THE_BUS)

@@ -1,0 +1,77 @@
+"""One GPU, as the worker knows it."""
+
+import collections
+from typing import Any
+
+import pynvml
+from msgspec.structs import replace
+
+from gpulet.hardware.nvml import signals
+from gpulet.hardware.nvml.library import optional
+from gpulet.hardware.nvml.messages import Described, Wiring
+from gpulet.hardware.nvml.mig import MigReader
+from gpulet.model.hardware import Gpu, PcieLevel
+
+PCIE_LEVELS = {level.nvml_level: level for level in PcieLevel}
+
+
+class Device:
+    def __init__(self, uuid: str, handle: Any, peers: "list[Device]") -> None:
+        self.uuid = uuid
+        self.handle = handle
+        self.last: Described | None = None
+        self._wiring = _read_wiring(handle, peers)
+        self._mig = MigReader(handle)
+
+    def describe(self, index: int, thorough: bool) -> Described:
+        """Unless `thorough`, it asks only for what shows a loss, a fault or a new MIG layout."""
+        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self.handle)
+        memory_bytes = (memory.total or None) if memory else None
+        last = self.last
+        if thorough or last is None or signals.may_have_changed(self.handle, last.signals):
+            last = self._read_all(index)
+        mig = self._mig.read(memory_bytes)
+        gpu = replace(last.gpu, index=index, memory_bytes=memory_bytes, mig=mig)
+        self.last = replace(last, gpu=gpu)
+        return self.last
+
+    def _read_all(self, index: int) -> Described:
+        handle = self.handle
+        pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
+        fabric = signals.read_fabric(handle)
+        gpu = Gpu(
+            index=index,
+            uuid=self.uuid,
+            model=optional(pynvml.nvmlDeviceGetName, handle),
+            minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+            compute_capability=optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+            pci_address=_pci_address(pci) if pci else None,
+            nvswitch_links=self._wiring.nvswitch_links,
+            clique=signals.clique_of(fabric),
+        )
+        return Described(gpu, self._wiring, signals.read_signals(handle, fabric))
+
+
+def _read_wiring(handle: Any, peers: list[Device]) -> Wiring:
+    pcie = {}
+    for peer in peers:
+        try:
+            level = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, peer.handle)
+        except pynvml.NVMLError:
+            continue  # It may be the peer that is lost.
+        if level in PCIE_LEVELS:
+            pcie[peer.uuid] = PCIE_LEVELS[level]
+    nvlinks: collections.Counter[str] = collections.Counter()
+    nvswitch_links = 0
+    for link in (link for link, is_up in signals.link_states(handle).items() if is_up):
+        remote_type = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if remote_type == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            nvswitch_links += 1
+        elif remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            nvlinks[_pci_address(remote)] += 1
+    return Wiring(pcie, dict(nvlinks), nvswitch_links)
+
+
+def _pci_address(pci: Any) -> str:
+    """As sysfs spells it. The numbers are in every version of the structure; the text moved."""
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"

@@ -1,0 +1,132 @@
+"""Reads the signs of a GPU's health."""
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import pynvml
+from msgspec.structs import replace
+
+from gpulet.hardware.nvml.library import field_values, has_symbol, optional
+from gpulet.hardware.nvml.messages import Return
+from gpulet.model.health import Signals
+
+QUICK_FIELDS = (
+    pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+    pynvml.NVML_FI_DEV_ECC_DBE_VOL_TOTAL,
+)
+MEMORY_FIELDS = (
+    pynvml.NVML_FI_DEV_REMAPPED_PENDING,
+    pynvml.NVML_FI_DEV_REMAPPED_FAILURE,
+    pynvml.NVML_FI_DEV_RETIRED_PENDING,
+    pynvml.NVML_FI_DEV_RETIRED_SBE,
+    pynvml.NVML_FI_DEV_RETIRED_DBE,
+)
+LINK_ERROR_FIELDS = (
+    pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY,
+    pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY,
+    pynvml.NVML_FI_DEV_NVLINK_ERROR_DL_CRC,
+)
+OLDER_LINK_ERROR_FIELDS = (
+    pynvml.NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL,
+    pynvml.NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL,
+    pynvml.NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL,
+    pynvml.NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL,
+)
+JOINING_FABRIC = (
+    pynvml.NVML_GPU_FABRIC_STATE_NOT_STARTED,
+    pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS,
+)
+
+
+def may_have_changed(handle: Any, last: Signals) -> bool:
+    """Takes microseconds, where reading every signal takes milliseconds."""
+    if field_values(handle, QUICK_FIELDS) != [last.recovery_action, last.uncorrected_ecc_errors]:
+        return True
+    if last.fabric_state in JOINING_FABRIC:
+        return _with_fabric(last, read_fabric(handle)) != last
+    return False
+
+
+def read_signals(handle: Any, fabric: Any) -> Signals:
+    recovery_action, ecc_errors = field_values(handle, QUICK_FIELDS)
+    remap_pending, remap_failed, retiring, *retired = field_values(handle, MEMORY_FIELDS)
+    repairs = optional(pynvml.nvmlDeviceGetRepairStatus, handle)
+    unrepairable = optional(pynvml.nvmlDeviceGetUnrepairableMemoryFlag_v1, handle)
+    links = link_states(handle)
+    signals = Signals(
+        recovery_action=recovery_action,
+        uncorrected_ecc_errors=ecc_errors,
+        sram_threshold_exceeded=_sram_threshold_exceeded(handle),
+        remap_pending=_flag(remap_pending),
+        remap_failed=_flag(remap_failed),
+        retired_pages=_total(retired),
+        retirement_pending=_flag(retiring),
+        repair_pending=None if repairs is None else any(repairs),
+        unrepairable_memory=_flag(unrepairable),
+        nvlinks_up=_total(links.values()),
+        nvlink_errors=_link_errors(handle, links) if links else None,
+        clock_event_reasons=optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle),
+    )
+    return _with_fabric(signals, fabric)
+
+
+def link_states(handle: Any) -> dict[int, int]:
+    """1 for each NVLink that is up, and 0 for each that is down."""
+    states = {
+        link: optional(pynvml.nvmlDeviceGetNvLinkState, handle, link)
+        for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
+    }
+    return {
+        link: int(state == pynvml.NVML_FEATURE_ENABLED)
+        for link, state in states.items()
+        if state is not None
+    }
+
+
+def read_fabric(handle: Any) -> Any:
+    """`None` if the GPU or driver knows of no fabrics."""
+    if has_symbol("nvmlDeviceGetGpuFabricInfoV"):
+        query, fabric = pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v2_t()
+    else:
+        query, fabric = pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()
+    return None if optional(query, handle, ctypes.byref(fabric)) is None else fabric
+
+
+def clique_of(fabric: Any) -> str | None:
+    if _fabric_status(fabric) != Return.SUCCESS or not any(fabric.clusterUuid):
+        return None
+    digits = bytes(fabric.clusterUuid).hex()
+    cluster = "-".join((digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]))
+    return f"{cluster}.{fabric.cliqueId}"
+
+
+def _with_fabric(signals: Signals, fabric: Any) -> Signals:
+    state = fabric.state if fabric else None
+    return replace(signals, fabric_state=state, fabric_status=_fabric_status(fabric))
+
+
+def _fabric_status(fabric: Any) -> int | None:
+    has_one = fabric and fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+    return fabric.status if has_one else None
+
+
+def _sram_threshold_exceeded(handle: Any) -> bool | None:
+    status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    answer = optional(pynvml.nvmlDeviceGetSramEccErrorStatus, handle, ctypes.byref(status))
+    return None if answer is None else bool(status.bThresholdExceeded)
+
+
+def _link_errors(handle: Any, links: Iterable[int]) -> int | None:
+    fields = [(field, link) for link in links for field in LINK_ERROR_FIELDS]
+    total = _total(field_values(handle, fields))
+    return _total(field_values(handle, OLDER_LINK_ERROR_FIELDS)) if total is None else total
+
+
+def _flag(value: int | None) -> bool | None:
+    return None if value is None else bool(value)
+
+
+def _total(values: Iterable[int | None]) -> int | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None

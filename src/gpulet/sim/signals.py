@@ -1,0 +1,95 @@
+"""The health signals of a simulated GPU, and what XIDs and resets do to them."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpulet.errors import InputError, suggest
+from gpulet.model.health import Signals
+from gpulet.sim.profile import GpuProfile
+from gpulet.sim.state import NodeState
+
+KEPLER, VOLTA, AMPERE, HOPPER = (3, 0), (7, 0), (8, 0), (9, 0)
+NO_FABRIC, FABRIC_COMPLETED = 0, 3
+GPU_IDLE = 1
+
+GPU_RESET, NODE_REBOOT = 1, 2
+RECOVERY_ACTIONS = {
+    **dict.fromkeys((46, 48, 62, 64, 74, 95, 110, 119, 120, 136, 140, 143), GPU_RESET),
+    **dict.fromkeys((155, 156, 158), GPU_RESET),
+    **dict.fromkeys((79, 151), NODE_REBOOT),
+}
+# The board keeps these in its own flash memory.
+LASTING = ("sram_threshold_exceeded", "remap_failed", "retired_pages", "unrepairable_memory")
+LARGEST = {"fabric_state": FABRIC_COMPLETED, "nvlinks_up": 18}
+
+Changes = dict[str, Any]
+
+
+def generation(gpu: GpuProfile) -> tuple[int, int]:
+    return gpu.compute_capability or KEPLER
+
+
+def is_for_servers(gpu: GpuProfile) -> bool:
+    """Such a board has ECC memory of its own, and no fan."""
+    return bool(gpu.memory_bytes) and "GeForce" not in (gpu.model or "")
+
+
+def signals_of(state: NodeState, gpu: GpuProfile) -> Signals:
+    return replace(_when_healthy(state, gpu), **state.signals.get(gpu.uuid, {}))
+
+
+def checked(name: str, value: int | None) -> Changes:
+    """The name is that of a field of `Signals`, with dashes or underscores."""
+    field = name.lower().replace("-", "_")
+    if field not in Signals.__struct_fields__:
+        names = [each.replace("_", "-") for each in Signals.__struct_fields__]
+        raise InputError(f"there is no signal {name!r}; {suggest(name, names)}")
+    is_flag = Signals.__annotations__[field] == bool | None
+    largest = 1 if is_flag else LARGEST.get(field, (1 << 31) - 1)
+    if value is not None and not 0 <= value <= largest:
+        choices = "true or false" if is_flag else f"a number from 0 to {largest}"
+        raise InputError(f"{name} cannot be {value}; use {choices}")
+    return {field: value}
+
+
+def after_xid(signals: Signals, code: int) -> Changes:
+    action = RECOVERY_ACTIONS.get(code, 0)
+    is_told = signals.recovery_action is not None and signals.recovery_action != NODE_REBOOT
+    return {"recovery_action": action} if action and is_told else {}
+
+
+def after_reboot(changes: Changes) -> Changes:
+    return {name: value for name, value in changes.items() if name in LASTING}
+
+
+def after_reset(changes: Changes) -> Changes:
+    needs_reboot = changes.get("recovery_action") == NODE_REBOOT
+    return after_reboot(changes) | ({"recovery_action": NODE_REBOOT} if needs_reboot else {})
+
+
+def _when_healthy(state: NodeState, gpu: GpuProfile) -> Signals:
+    branch = (state.driver or state.profile.driver).branch
+    has_ecc = is_for_servers(gpu)
+    remaps = has_ecc and generation(gpu) >= AMPERE
+    retires = has_ecc and not remaps
+    tells_remaps = remaps and not state.instances(gpu.uuid)
+    knows_fabrics = generation(gpu) >= HOPPER and branch >= 525
+    has_fabric = gpu.clique or (knows_fabrics and gpu.nvswitch_links)
+    links = gpu.nvswitch_links + sum(gpu.nvlinks)
+    return Signals(
+        recovery_action=0 if branch >= 565 else None,
+        uncorrected_ecc_errors=0 if has_ecc else None,
+        sram_threshold_exceeded=False if remaps and branch >= 550 else None,
+        remap_pending=False if tells_remaps else None,
+        remap_failed=False if tells_remaps else None,
+        retired_pages=0 if retires else None,
+        retirement_pending=False if retires else None,
+        repair_pending=False if remaps and branch >= 580 else None,
+        unrepairable_memory=False if remaps and branch >= 580 else None,
+        fabric_state=FABRIC_COMPLETED if has_fabric else NO_FABRIC if knows_fabrics else None,
+        fabric_status=0 if has_fabric else None,
+        nvlinks_up=links or None,
+        nvlink_errors=0 if links else None,
+        clock_event_reasons=GPU_IDLE,
+    )
