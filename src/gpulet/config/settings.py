@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gpulet import DEFAULT_STATE_DIR
 from gpulet.config.options import Group, declare, options_of
 from gpulet.config.sections import Resources, Sharing
 
@@ -23,7 +24,7 @@ GKE = Group("GKE mode, which any of these turns on")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     state_dir: str = AGENT(
-        "/var/lib/gpulet", "The state folder: the same path on the host and in the agent's pod.",
+        DEFAULT_STATE_DIR, "The state folder: the same path on the host and in the agent's pod.",
         names="GPULET_STATE_DIR")
     http_address: str = AGENT(
         ":9400", "Where the read-only HTTP endpoints listen.",
