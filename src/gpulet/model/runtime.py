@@ -5,7 +5,10 @@ import enum
 from gpulet.model.base import Value
 
 # The toolkit's variants add .cdi, .legacy or -hook; its hook was once nvidia-container-toolkit.
-NVIDIA_PROGRAMS = ("nvidia-container-runtime", "nvidia-container-toolkit", "gpulet-runtime")
+WRAPPER = "gpulet-runtime"
+NVIDIA_PROGRAMS = ("nvidia-container-runtime", "nvidia-container-toolkit", WRAPPER)
+ACCEPT_ENVVAR = "accept-nvidia-visible-devices-envvar-when-unprivileged"
+ACCEPT_VOLUME_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
 
 
 def is_nvidia_program(path: str | None) -> bool:
@@ -49,9 +52,10 @@ class Engine(Value, frozen=True):
 
 
 class Toolkit(Value, frozen=True):
-    """The settings in force: one that the file leaves out has the toolkit's default."""
+    """The settings in force for pods. Whatever the file leaves out has the program's default."""
 
     file: str
+    """Where they are read from, which need not exist."""
     accepts_envvar_when_unprivileged: bool
     accepts_volume_mounts: bool
     mode: str

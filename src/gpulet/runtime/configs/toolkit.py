@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterable
 
-from gpulet.model.runtime import Engine, Toolkit, is_nvidia_program
+from gpulet.model.runtime import WRAPPER, Engine, Toolkit, is_nvidia_program
 from gpulet.runtime.configs.files import HostFiles, Section
 
 PACKAGE_CONFIG = "/etc/nvidia-container-runtime/config.toml"
@@ -17,7 +17,7 @@ class Runtime(Section, frozen=True):
 
 
 class Config(Section, frozen=True, rename="kebab"):
-    accept_nvidia_visible_devices_envvar_when_unprivileged: bool = True
+    accept_nvidia_visible_devices_envvar_when_unprivileged: bool | None = None
     accept_nvidia_visible_devices_as_volume_mounts: bool = False
     nvidia_container_runtime: Runtime = Runtime()
 
@@ -25,17 +25,23 @@ class Config(Section, frozen=True, rename="kebab"):
 def read_toolkit(host: HostFiles, engines: Iterable[Engine]) -> Toolkit | None:
     """The config that the kubelet's runtime reads; with no such runtime, any that is there."""
     programs = (program for e in engines if e.serves_kubelet for program in e.programs)
-    paths = [PACKAGE_CONFIG, OPERATOR_CONFIG]
-    if program := next(filter(is_nvidia_program, programs), None):
+    program = next(filter(is_nvidia_program, programs), None)
+    is_wrapper = program is not None and posixpath.basename(program).startswith(WRAPPER)
+    paths = [PACKAGE_CONFIG] if is_wrapper else [PACKAGE_CONFIG, OPERATOR_CONFIG]
+    if program and not is_wrapper:
         paths = [posixpath.join("/", posixpath.dirname(program), BESIDE_WRAPPERS), PACKAGE_CONFIG]
     for path in paths:
         if config := host.load(path, Config):
-            if path in host.unreadable:
-                return None  # The defaults would be a guess.
-            return Toolkit(
-                path,
-                config.accept_nvidia_visible_devices_envvar_when_unprivileged,
-                config.accept_nvidia_visible_devices_as_volume_mounts,
-                config.nvidia_container_runtime.mode,
-            )
-    return None
+            # For a file that cannot be used, the defaults would be a guess.
+            return None if path in host.unreadable else _in_force(path, config, is_wrapper)
+    return _in_force(PACKAGE_CONFIG, Config(), is_wrapper) if program else None
+
+
+def _in_force(path: str, config: Config, is_wrapper: bool) -> Toolkit:
+    accepts_envvar = config.accept_nvidia_visible_devices_envvar_when_unprivileged
+    return Toolkit(
+        path,
+        not is_wrapper if accepts_envvar is None else accepts_envvar,
+        config.accept_nvidia_visible_devices_as_volume_mounts,
+        config.nvidia_container_runtime.mode,
+    )

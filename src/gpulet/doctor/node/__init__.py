@@ -1,0 +1,59 @@
+"""Examines a node from on it. `gather` only reads, and `checks` only judge what it read."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from gpulet.config.settings import Settings
+from gpulet.doctor.node.bundle import files_of
+from gpulet.doctor.node.evidence import Evidence
+from gpulet.doctor.node.gather import gather
+from gpulet.doctor.node.gather.asking import ask
+from gpulet.doctor.node.judge import judge
+from gpulet.hardware.machine import Machine, real_machine
+from gpulet.model.findings import NodeReport
+from gpulet.model.status import Status
+
+
+def examine(settings: Settings, status: Status | None) -> NodeReport | None:
+    """`status` is the local agent's. `None` for a machine with neither a kubelet nor a GPU."""
+    evidence = _collect(settings, status)
+    is_node = status or evidence.kubelet.is_installed or evidence.driver.has_hardware
+    return judge(evidence) if is_node else None
+
+
+def bundle_files(settings: Settings) -> dict[str, bytes]:
+    """For a bug report, by a relative path. Credentials are left out."""
+    return files_of(_collect(settings, None))
+
+
+def _collect(settings: Settings, status: Status | None) -> Evidence:
+    with _machine(settings, status) as machine:
+        return gather(settings, machine, asyncio.run(ask(settings, machine)), status)
+
+
+@contextmanager
+def _machine(settings: Settings, status: Status | None) -> Iterator[Machine]:
+    """The one that the agent serves. A simulated node that is running is left as it is."""
+    from gpulet.sim.catalogue import load_profile
+    from gpulet.sim.node import SimulatedNode
+
+    running = SimulatedNode(Path(settings.state_dir))
+    root = status.driver.root if status and status.driver else None
+    may_simulate = settings.simulate or (status and root in (None, str(running.root)))
+    if may_simulate and os.path.isdir(running.root):
+        yield running.machine
+    elif settings.simulate:
+        with TemporaryDirectory(prefix="gpulet-") as folder:
+            node = SimulatedNode(Path(folder))
+            node.boot(load_profile(settings.simulate))
+            yield node.machine
+    else:
+        found = root if root != "/" and not settings.container_driver_root else None
+        yield real_machine(
+            replace(settings, nvidia_driver_root=settings.nvidia_driver_root or found)
+        )

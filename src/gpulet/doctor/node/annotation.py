@@ -1,0 +1,29 @@
+"""A node's report as its annotation, which every watcher of Nodes has to carry."""
+
+import msgspec
+from msgspec.structs import replace
+
+from gpulet.model.findings import NodeReport, Unchecked
+
+MAX_BYTES = 6 << 10
+
+
+def as_annotation(report: NodeReport) -> str:
+    """What matters least goes first: pods' findings, then the node's symptoms and warnings."""
+    findings, pods = list(report.findings), dict(report.pod_findings)
+    encoded = msgspec.json.encode(report)
+    while len(encoded) > MAX_BYTES and (pods or findings):
+        if pods:
+            pods.popitem()
+        else:
+            findings.pop()
+        cut = Unchecked(
+            f"{len(report.findings) - len(findings)} findings about the node, and those about "
+            f"{len(report.pod_findings) - len(pods)} of its pods",
+            "they do not fit in the Node's annotation; run `gpulet doctor` on the node",
+        )
+        unchecked = (*report.unchecked, cut)
+        encoded = msgspec.json.encode(
+            replace(report, findings=tuple(findings), unchecked=unchecked, pod_findings=pods)
+        )
+    return encoded.decode()

@@ -1,0 +1,254 @@
+"""The container runtime and the toolkit: do they act on what the device plugin replies?"""
+
+import difflib
+from collections.abc import Iterator
+
+from gpulet.doctor.node import patches
+from gpulet.doctor.node.checks import finding
+from gpulet.doctor.node.evidence import Evidence
+from gpulet.model.findings import Finding
+from gpulet.model.runtime import (
+    ACCEPT_ENVVAR,
+    ACCEPT_VOLUME_MOUNTS,
+    Engine,
+    EngineKind,
+    Toolkit,
+    is_nvidia_program,
+)
+from gpulet.policy.delivery import FOR_CDI, FOR_NVIDIA_RUNTIME
+from gpulet.policy.leaks import runtime_leak
+from gpulet.runtime.configs.toolkit import PACKAGE_CONFIG
+
+HANDLER = "nvidia"
+BUILT_IN_HANDLERS = (None, "runc", "crun")
+SERVICES = {
+    EngineKind.CONTAINERD: "containerd",
+    EngineKind.CRIO: "crio",
+    EngineKind.DOCKER: "docker",
+}
+# These write containerd's config at each start, from the file named.
+CONFIG_SOURCES = {
+    "k3s": "/etc/rancher/k3s/config.yaml (default-runtime: nvidia)",
+    "RKE2": "/etc/rancher/rke2/config.yaml (default-runtime: nvidia)",
+    "k0s": "a drop-in in /etc/k0s/containerd.d",
+    "MicroK8s": "/var/snap/microk8s/current/args/containerd-template.toml",
+    "Talos": "the machine config's /etc/cri/conf.d/20-customization.part",
+}
+
+
+def relies_on_toolkit(node: Evidence) -> bool:
+    """Whether a reply gives a container nothing unless NVIDIA's runtime acts on it."""
+    strategies = set(node.strategies)
+    if not (strategies and strategies <= FOR_NVIDIA_RUNTIME and node.driver.has_hardware):
+        return False
+    # Where there is no such runtime, gpulet adds the native edits; through NRI it always does.
+    return bool(node.nvidia_plugin) or (
+        node.runtime.setup.has_nvidia_runtime and not node.nri_is_active
+    )
+
+
+def default_runtime_not_nvidia(node: Evidence) -> Iterator[Finding]:
+    setup = node.runtime.setup
+    if not (relies_on_toolkit(node) and setup.kubelet_engines) or setup.default_is_nvidia:
+        return
+    engine = max(setup.kubelet_engines, key=lambda each: _nvidia_handler(each) is not None)
+    handler, service = _nvidia_handler(engine), SERVICES[engine.kind]
+    fix = handler and patches.set_default_handler(node.runtime.texts, engine, handler)
+    if not (fix or engine.distribution):
+        fix = f"nvidia-ctk runtime configure --runtime={service} --set-as-default"
+    remedy = f"make NVIDIA's runtime the default {apply_to(engine)}"
+    if handler:
+        remedy += f"; or give each GPU pod a RuntimeClass with the handler {handler}"
+    if not node.nvidia_plugin:
+        remedy += "; or run gpulet with --device-list-strategy=native"
+    yield finding(
+        "default-runtime-not-nvidia",
+        "a pod that names no runtime class is given no GPU: its runtime is not NVIDIA's",
+        [_strategy(node), f"the default of {_named(engine)} is {engine.default_handler or 'runc'}"],
+        remedy,
+        fix,
+        # A plugin that serves has found the driver, so runtime classes may well be the custom here.
+        is_error=not (handler and node.kubelet.nvidia_sockets),
+        symptom_of=("runtime-config-unused", "handler-misspelt", "default-handler-missing"),
+    )
+
+
+def runtime_config_unused(node: Evidence) -> Iterator[Finding]:
+    setup = node.runtime.setup
+    if not (relies_on_toolkit(node) and setup.kubelet_engines) or setup.has_nvidia_runtime:
+        return
+    others = [e for e in setup.engines if not e.serves_kubelet and _nvidia_handler(e)]
+    evidence = [f"{_named(other)} has NVIDIA's runtime" for other in others]
+    evidence += [f"{path} has it, but is not imported" for path in node.runtime.unimported]
+    engine = setup.kubelet_engines[0]
+    if not evidence:
+        return
+    fix = None
+    if engine.kind is EngineKind.CONTAINERD and node.runtime.unimported and not engine.distribution:
+        fix = patches.add_imports(node.runtime.texts, node.runtime.unimported)
+    yield finding(
+        "runtime-config-unused",
+        "NVIDIA's runtime is set up in a config that the kubelet's runtime does not read",
+        [*evidence, f"the kubelet uses {_named(engine)}"],
+        f"set it up {apply_to(engine)}",
+        fix,
+    )
+
+
+def handler_names(node: Evidence) -> Iterator[Finding]:
+    for engine in node.runtime.setup.kubelet_engines:
+        default, handlers = engine.default_handler, engine.handlers
+        is_dangling = default not in (*BUILT_IN_HANDLERS, *handlers)
+        suspects = [] if HANDLER in handlers else list(handlers)
+        suspects += [default] if default and is_dangling else []
+        if typo := next(filter(_is_misspelt, suspects), None):
+            yield finding(
+                "handler-misspelt",
+                f"a runtime handler is spelt {typo}, where pods and charts ask for {HANDLER}",
+                [f"{_named(engine)} has the handlers {', '.join(handlers) or 'runc'}"]
+                + ([f"its default is {default}"] if default else []),
+                f"rename it to {HANDLER} {apply_to(engine)}",
+                patches.rename_handler(node.runtime.texts, engine, typo, HANDLER),
+                is_error=is_dangling,
+            )
+        elif is_dangling and engine.kind is not EngineKind.DOCKER:  # Docker also searches PATH.
+            handler = _nvidia_handler(engine) or "runc"
+            yield finding(
+                "default-handler-missing",
+                f"the default runtime {default} is not configured, so no pod can start",
+                [f"{_named(engine)} has the handlers {', '.join(handlers) or 'runc'}"],
+                f"make {handler} the default {apply_to(engine)}",
+                patches.set_default_handler(node.runtime.texts, engine, handler),
+            )
+
+
+def runtime_program_missing(node: Evidence) -> Iterator[Finding]:
+    for engine in node.runtime.setup.kubelet_engines:
+        if missing := sorted(node.runtime.missing_programs.intersection(engine.programs)):
+            is_default = not set(missing).isdisjoint(engine.default_programs)
+            is_needless = is_default and not (node.nvidia_plugin or engine.hooks)
+            yield finding(
+                "runtime-program-missing",
+                "the runtime's config names a program that is not there",
+                [f"{_named(engine)} names {path}, which is missing" for path in missing],
+                f"install the toolkit again, or stop using it {apply_to(engine)}",
+                patches.set_default_handler(node.runtime.texts, engine, "runc")
+                if is_needless and engine.default_handler not in BUILT_IN_HANDLERS
+                else None,
+                is_error=is_default,
+            )
+
+
+def runtime_not_restarted(node: Evidence) -> Iterator[Finding]:
+    if relies_on_toolkit(node) and node.runtime.changed_since_start:
+        engine = node.runtime.setup.kubelet_engines[0]
+        yield finding(
+            "runtime-not-restarted",
+            "the runtime's config has changed since it started, so it may not be in force",
+            [f"{path} is newer than the process" for path in node.runtime.changed_since_start],
+            f"restart {engine.distribution or SERVICES[engine.kind]}",
+            None if engine.distribution else f"systemctl restart {SERVICES[engine.kind]}",
+            is_error=False,
+        )
+
+
+def request_ignored(node: Evidence) -> Iterator[Finding]:
+    toolkit = node.runtime.setup.toolkit
+    if not (toolkit and relies_on_toolkit(node) and node.runtime.setup.has_nvidia_runtime):
+        return
+    if "volume-mounts" in node.strategies:
+        if not toolkit.accepts_volume_mounts:
+            yield finding(
+                "volume-mounts-ignored",
+                "pods are given no GPU: the runtime ignores the plugin's volume mounts",
+                [_strategy(node), f"{ACCEPT_VOLUME_MOUNTS} is not true in {toolkit.file}"],
+                *_toolkit_remedy(node, toolkit, {ACCEPT_VOLUME_MOUNTS: True}),
+            )
+    elif not toolkit.accepts_envvar_when_unprivileged:
+        remedy, fix = _toolkit_remedy(node, toolkit, {ACCEPT_VOLUME_MOUNTS: True})
+        switch = "run the device plugin with DEVICE_LIST_STRATEGY=volume-mounts"
+        yield finding(
+            "envvar-ignored",
+            "pods are given no GPU: the runtime ignores the plugin's variable",
+            [_strategy(node), f"{ACCEPT_ENVVAR} is not true in {toolkit.file}"],
+            switch if toolkit.accepts_volume_mounts else f"{switch}, and {remedy}",
+            fix,
+        )
+
+
+def any_pod_takes_all_gpus(node: Evidence) -> Iterator[Finding]:
+    setup = node.runtime.setup
+    is_unknown = node.has_gpulet and not node.status
+    is_open = runtime_leak(setup, node.nri_is_active) and node.driver.has_hardware
+    if is_unknown or not (is_open and setup.toolkit):
+        return
+    changes = {ACCEPT_ENVVAR: False}
+    needs_other_way = set(node.strategies).isdisjoint({"native", *FOR_CDI})
+    changes |= {ACCEPT_VOLUME_MOUNTS: True} if needs_other_way else {}
+    remedy, fix = _toolkit_remedy(node, setup.toolkit, changes)
+    if needs_other_way and "volume-mounts" not in node.strategies:
+        remedy += "; and run the device plugin with DEVICE_LIST_STRATEGY=volume-mounts"
+    yield finding(
+        "any-pod-takes-all-gpus",
+        "any pod sees every GPU if its image sets NVIDIA_VISIBLE_DEVICES=all, as CUDA images do",
+        [
+            *(
+                f"the default of {_named(engine)} is {program}"
+                for engine in setup.kubelet_engines
+                for program in filter(is_nvidia_program, engine.default_programs)
+            ),
+            f"{ACCEPT_ENVVAR} is not false in {setup.toolkit.file}",
+        ],
+        remedy,
+        fix,
+        is_error=False,
+    )
+
+
+def apply_to(engine: Engine) -> str:
+    if engine.distribution:
+        return f"in {CONFIG_SOURCES[engine.distribution]}, and restart {engine.distribution}"
+    return f"in the config of {engine.kind}, and run `systemctl restart {SERVICES[engine.kind]}`"
+
+
+def _toolkit_remedy(
+    node: Evidence, toolkit: Toolkit, changes: dict[str, bool]
+) -> tuple[str, str | None]:
+    values = {key: str(value).lower() for key, value in changes.items()}
+    remedy = f"set {' and '.join(f'{k} = {v}' for k, v in values.items())} in {toolkit.file}"
+    if toolkit.file != PACKAGE_CONFIG:
+        variables = (f"{key.upper().replace('-', '_')}={value}" for key, value in values.items())
+        remedy += f" (the GPU Operator rewrites it: put {' and '.join(variables)} in toolkit.env)"
+    return remedy, patches.set_keys(node.runtime.texts, toolkit.file, changes)
+
+
+def _strategy(node: Evidence) -> str:
+    names = " and ".join(node.strategies)
+    if node.nvidia_plugin:
+        return f"NVIDIA's device plugin uses {names}, by {node.nvidia_plugin.source}"
+    return f"gpulet's device list strategy is {names}"
+
+
+def _named(engine: Engine) -> str:
+    return f"{engine.kind} ({engine.files[0] if engine.files else 'no config file'})"
+
+
+def _nvidia_handler(engine: Engine) -> str | None:
+    names = [name for name, program in engine.handlers.items() if is_nvidia_program(program)]
+    return HANDLER if HANDLER in names else next(iter(names), None)
+
+
+def _is_misspelt(name: str) -> bool:
+    is_near = bool(difflib.get_close_matches(name.lower(), [HANDLER], cutoff=0.8))
+    return is_near and not name.startswith(HANDLER)
+
+
+CHECKS = (
+    runtime_config_unused,
+    handler_names,
+    runtime_program_missing,
+    default_runtime_not_nvidia,
+    runtime_not_restarted,
+    request_ignored,
+    any_pod_takes_all_gpus,
+)

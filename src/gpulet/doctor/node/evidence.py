@@ -1,0 +1,145 @@
+"""What was read on a node. `None` is always unknown, and `Evidence.unchecked` says why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gpulet.kubelet.replies import StoredReply
+from gpulet.model.cluster import PodName
+from gpulet.model.findings import Unchecked
+from gpulet.model.hardware import Inventory, Platform
+from gpulet.model.health import Observation
+from gpulet.model.offers import Holding
+from gpulet.model.runtime import RuntimeSetup
+from gpulet.model.status import Leak, Status
+from gpulet.model.usage import Usage
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What NVML and the kubelet said."""
+
+    observation: Observation | None
+    listed: tuple[Holding, ...] | None
+    allocatable: frozenset[str] | None = None
+    """The IDs that the kubelet takes for healthy."""
+    usage: Mapping[str, Usage] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Card:
+    address: str
+    driver: str | None
+    model: str | None
+
+
+@dataclass(frozen=True)
+class DriverEvidence:
+    has_hardware: bool
+    cards: tuple[Card, ...]
+    platform: Platform | None
+    """`None` if no usable driver is installed."""
+    problem: str | None
+    module_version: str | None
+    modules: frozenset[str]
+    """Those that have device numbers."""
+    missing_nodes: tuple[str, ...]
+    restricted_nodes: dict[str, int]
+    missing_symbols: tuple[str, ...]
+    log: tuple[str, ...]
+    """The kernel's lines about the driver."""
+    denial: str | None
+    """SELinux's record of refusing a container a GPU."""
+    first_seen_at: float | None
+
+
+@dataclass(frozen=True)
+class CdiSpec:
+    path: str
+    problem: str | None = None
+    """Why a runtime ignores the whole file."""
+    devices: tuple[str, ...] = ()
+    """Qualified names."""
+    stale: tuple[str, ...] = ()
+    """What it says that is no longer true of the host, in words."""
+    missing_hooks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RuntimeEvidence:
+    setup: RuntimeSetup
+    """Empty unless every file of it could be read."""
+    texts: dict[str, str]
+    """Each config file as it is on disk."""
+    missing_programs: frozenset[str]
+    unimported: tuple[str, ...]
+    """Drop-ins about NVIDIA's runtime that containerd does not read."""
+    changed_since_start: tuple[str, ...]
+    specs: tuple[CdiSpec, ...] | None
+
+
+@dataclass(frozen=True)
+class NvidiaPlugin:
+    strategies: tuple[str, ...]
+    source: str
+    """Where those were read."""
+    processes: int = 0
+    shares: bool = False
+    """Whether its config file asks for sharing."""
+
+
+@dataclass(frozen=True)
+class Admission:
+    """A container of a pod that is still there."""
+
+    reply: StoredReply
+    pod: PodName | None
+    cgroup_unit: str | None = None
+    """Its systemd unit, if that has device rules but none for a GPU."""
+    missing_pipe: str | None = None
+
+
+@dataclass(frozen=True)
+class KubeletEvidence:
+    socket: str
+    is_installed: bool
+    is_listening: bool | None
+    nvidia_sockets: tuple[str, ...]
+    has_agent_socket: bool
+    has_dra_driver: bool
+    allocatable: frozenset[str] | None
+    admissions: tuple[Admission, ...]
+    departed: tuple[Admission, ...]
+    """Those whose devices the kubelet still counts, though their pod is gone."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    node_name: str
+    status: Status | None
+    observation: Observation | None
+    driver: DriverEvidence
+    runtime: RuntimeEvidence
+    kubelet: KubeletEvidence
+    nvidia_plugin: NvidiaPlugin | None
+    leaks: tuple[Leak, ...]
+    usage: Mapping[str, Usage]
+    unchecked: tuple[Unchecked, ...]
+
+    @property
+    def inventory(self) -> Inventory:
+        return self.observation.inventory if self.observation else Inventory()
+
+    @property
+    def has_gpulet(self) -> bool:
+        return self.status is not None or self.kubelet.has_agent_socket
+
+    @property
+    def nri_is_active(self) -> bool:
+        return self.status is not None and self.status.nri_is_active
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        """Of the plugin that answers the kubelet. gpulet stands by for NVIDIA's."""
+        if self.nvidia_plugin:
+            return self.nvidia_plugin.strategies
+        return self.status.strategies if self.status else ()

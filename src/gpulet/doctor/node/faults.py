@@ -1,0 +1,39 @@
+"""Each GPU's faults: the agent's verdict, or else what its rules make of one look."""
+
+from gpulet.config.settings import Settings
+from gpulet.doctor.node.evidence import Evidence
+from gpulet.model.health import Fault, GpuHealth, Observation
+from gpulet.policy.health import report
+from gpulet.policy.health.inputs import inputs_of
+from gpulet.policy.health.machine import step
+from gpulet.policy.health.state import Moment, State, Xid
+from gpulet.policy.health.xids import KINDS, NEEDS, Checks
+
+
+def faults_of(node: Evidence) -> dict[str, Fault]:
+    """By the UUID of a GPU or a MIG device. What an operator chose is no fault."""
+    health: dict[str, GpuHealth] = {}
+    if node.status:
+        health = {g.uuid: g.health for g in node.status.gpus if g.uuid and not g.excluded}
+    elif node.observation:
+        health = _at_first_sight(node.observation)
+    return {
+        name: fault
+        for uuid, each in health.items()
+        for name, fault in report.faults_of(uuid, each).items()
+        if fault.reason != report.DISABLED
+    }
+
+
+def _at_first_sight(observation: Observation) -> dict[str, GpuHealth]:
+    checks, gpus = Checks.of(Settings()), {gpu.uuid: gpu for gpu in observation.inventory.gpus}
+    vouched_for = {uuid for uuid, each in observation.signals.items() if each.recovery_action == 0}
+    states = dict.fromkeys(gpus, State())
+    for uuid, event in inputs_of(observation):
+        # The log goes back to the boot, so only an XID that lasts until a reset counts.
+        is_past = isinstance(event, Xid) and (
+            uuid in vouched_for or KINDS.get(event.code) not in NEEDS
+        )
+        if uuid in states and not is_past:
+            states[uuid], _ = step(states[uuid], event, checks, Moment(0, 0))
+    return {uuid: report.health_of(uuid, gpus[uuid], states[uuid], checks) for uuid in gpus}

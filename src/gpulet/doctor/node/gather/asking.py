@@ -1,0 +1,54 @@
+"""Asks NVML and the kubelet, for a doctor that runs outside the agent."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpulet.config.settings import Settings
+from gpulet.doctor.node.evidence import Answers
+from gpulet.doctor.node.gather.driver import find_installation, is_up
+from gpulet.hardware.machine import Machine
+from gpulet.hardware.monitor import Monitor
+from gpulet.hardware.survey import Timing
+from gpulet.kubelet.pod_resources import healthy_ids, list_holdings
+from gpulet.kubelet.replies import read_replies
+from gpulet.model.health import Observation
+from gpulet.model.usage import Usage
+
+TIMING = Timing(open_deadline=30)
+GPU_RESOURCE = "nvidia.com/gpu"
+
+
+async def ask(settings: Settings, machine: Machine) -> Answers:
+    observation, usage = await ask_nvml(machine)
+    # Asked second, so that the pod of any process that NVML saw is in the list.
+    socket = Path(settings.pod_resources_socket).absolute()
+    listed = await list_holdings(socket)
+    if listed is None:
+        return Answers(observation, None, None, usage)
+    resources = {GPU_RESOURCE}
+    with contextlib.suppress(OSError, ValueError):
+        resources.update(read_replies(Path(settings.kubelet_socket).parent)[1])
+    healthy = await asyncio.gather(*(healthy_ids(socket, name) for name in resources))
+    ids = None if None in healthy else frozenset(id_ for ids in healthy for id_ in ids or ())
+    return Answers(observation, tuple(listed), ids, usage)
+
+
+async def ask_nvml(machine: Machine) -> tuple[Observation | None, dict[str, Usage]]:
+    installation, _ = find_installation(machine)
+    # Starting NVML would load the module and make device nodes, and so hide that they were not.
+    if installation is None or not is_up(machine, installation):
+        return None, {}
+    monitor = Monitor(machine, timing=TIMING)
+    async with contextlib.aclosing(monitor.observations()) as observations:
+        observation = await anext(observations)
+        usage: dict[str, Usage] = {}
+    return observation, {uuid: _only_visible(machine, each) for uuid, each in usage.items()}
+
+
+def _only_visible(machine: Machine, usage: Usage) -> Usage:
+    """A process in another PID namespace has no known pod, and would pass for the host's."""
+    visible = (each for each in usage.processes or () if (machine.proc / str(each.pid)).exists())
+    return replace(usage, processes=tuple(visible))

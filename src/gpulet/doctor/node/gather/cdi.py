@@ -1,0 +1,128 @@
+"""NVIDIA's CDI specs, held against the host that they describe."""
+
+import functools
+import os
+import stat
+from collections.abc import Iterator
+
+import msgspec
+
+from gpulet.doctor.node.evidence import CdiSpec
+from gpulet.doctor.node.gather.host import AS_ROOT, Host
+from gpulet.system.files import list_if_present, read_if_present
+
+SPEC_DIRS = ("/etc/cdi", "/var/run/cdi")
+VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
+MAX_PROBLEM_LENGTH = 200
+
+
+class Part(msgspec.Struct, rename="camel"):
+    pass
+
+
+class Node(Part):
+    path: str
+    host_path: str = ""
+    major: int = 0
+
+
+class Mount(Part):
+    host_path: str
+
+
+class Hook(Part):
+    path: str
+
+
+class Edits(Part):
+    device_nodes: list[Node] | None = None
+    mounts: list[Mount] | None = None
+    hooks: list[Hook] | None = None
+    additional_gids: list[int] | None = None
+
+
+class Device(Part):
+    name: str | int
+    container_edits: Edits = msgspec.field(default_factory=Edits)
+
+
+class Spec(Part):
+    cdi_version: str
+    kind: str
+    devices: list[Device]
+    container_edits: Edits = msgspec.field(default_factory=Edits)
+
+    @property
+    def edits(self) -> list[Edits]:
+        return [self.container_edits, *(device.container_edits for device in self.devices)]
+
+
+def read_specs(host: Host) -> tuple[CdiSpec, ...] | None:
+    paths = [f"{folder}/{name}" for folder in SPEC_DIRS for name in host.names_in(folder)]
+    texts = {path: host.read(path) for path in paths if _is_spec(path)}
+    if (own := host.settings.cdi_spec_dir) not in SPEC_DIRS:
+        names = (name for name in list_if_present(own) if _is_spec(name))
+        texts |= {f"{SPEC_DIRS[-1]}/{name}": read_if_present(f"{own}/{name}") for name in names}
+    if not host.denied.isdisjoint([*SPEC_DIRS, *texts]):
+        host.skip("the CDI specs", AS_ROOT)
+        return None
+    return tuple(
+        _held_against(host, path, text)
+        for path, text in texts.items()
+        if text is not None and ("nvidia" in os.path.basename(path) or "nvidia.com/" in text)
+    )
+
+
+def _is_spec(path: str) -> bool:
+    return path.endswith((".json", ".yaml"))
+
+
+def _held_against(host: Host, path: str, text: str) -> CdiSpec:
+    spec = _decode(text.removeprefix("\ufeff"))
+    if isinstance(spec, str):
+        return CdiSpec(path, spec)
+    if problem := _version_problem(spec):
+        return CdiSpec(path, problem)
+    hooks = {hook.path for edits in spec.edits for hook in edits.hooks or ()}
+    return CdiSpec(
+        path,
+        devices=tuple(f"{spec.kind}={device.name}" for device in spec.devices),
+        stale=tuple(dict.fromkeys(_untruths(host, spec))),
+        missing_hooks=tuple(sorted(filter(host.lacks, hooks))),
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _decode(text: str) -> Spec | str:
+    """Or why it cannot be. Remembered, since the agent asks each minute and YAML is slow."""
+    decode = msgspec.json.decode if text.lstrip().startswith("{") else msgspec.yaml.decode
+    try:
+        return decode(text, type=Spec)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        return " ".join(str(error).replace("`", "").split())[:MAX_PROBLEM_LENGTH]
+
+
+def _version_problem(spec: Spec) -> str | None:
+    version = spec.cdi_version.removeprefix("v")
+    if version not in VERSIONS:
+        return f"cdiVersion {version} is not one of {VERSIONS[0]} to {VERSIONS[-1]}"
+    nodes = [node for edits in spec.edits for node in edits.device_nodes or ()]
+    features = [
+        ("0.7.0", "additionalGids", any(edits.additional_gids for edits in spec.edits)),
+        ("0.5.0", "a device node's hostPath", any(node.host_path for node in nodes)),
+        ("0.5.0", "a numbered device", any(str(d.name)[:1].isdigit() for d in spec.devices)),
+    ]
+    for needed, feature, is_used in features:
+        if is_used and VERSIONS.index(version) < VERSIONS.index(needed):
+            return f"{feature} needs cdiVersion {needed}, not {version}"
+    return None
+
+
+def _untruths(host: Host, spec: Spec) -> Iterator[str]:
+    majors = {n.host_path or n.path: n.major for e in spec.edits for n in e.device_nodes or ()}
+    sources = [mount.host_path for edits in spec.edits for mount in edits.mounts or ()]
+    yield from (f"{path} is missing" for path in (*sources, *majors) if host.lacks(path))
+    for path, major in majors.items():
+        status = host.stat(path) if major else None
+        if status and stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) != major:
+            yield f"{path} has the major number {os.major(status.st_rdev)}, not {major}"

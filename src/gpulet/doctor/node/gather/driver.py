@@ -1,0 +1,150 @@
+"""What files, sysfs, procfs and the kernel's log tell of the driver."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from gpulet.doctor.node.evidence import Card, DriverEvidence
+from gpulet.doctor.node.gather.host import AS_ROOT, Host
+from gpulet.hardware import kernel
+from gpulet.hardware.device_nodes import NEEDED_BY_CUDA
+from gpulet.hardware.driver.installation import NVML, Installation
+from gpulet.hardware.driver.search import find_driver
+from gpulet.hardware.kernel_log import LOG_PATH, MAX_RECORD_BYTES
+from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.hardware.pci import DISPLAY_BASE_CLASS, BusScan
+from gpulet.hardware.symbols import exported
+from gpulet.model.hardware import Inventory, Platform
+from gpulet.model.health import Observation
+from gpulet.store.driver_links import DriverLinks
+from gpulet.system.files import read_if_present
+
+# NVIDIA's plugin calls these without looking first. Every NVML has the first.
+PLUGIN_SYMBOLS = ("nvmlShutdown", "nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetCudaComputeCapability")
+ABOUT_THE_DRIVER = re.compile(r"NVRM|nvidia|unsigned module|module with unavailable key", re.I)
+DENIAL = re.compile(r"avc: +denied .*nvidia.*scontext=\S*:container_t:.*permissive=0")
+AUDIT_LOG = "/var/log/audit/audit.log"
+AUDIT_TAIL_BYTES = 1 << 18
+MAX_LOG_LINES = 500
+
+
+def find_installation(machine: Machine) -> tuple[Installation | None, str | None]:
+    """Or why there is none."""
+    try:
+        return find_driver(machine), None
+    except DriverUnavailable as problem:
+        return None, str(problem)
+
+
+def is_up(machine: Machine, installation: Installation) -> bool:
+    return installation.platform is not Platform.LINUX or (
+        kernel.module_version(machine) is not None
+        and _has_node(machine, installation, "/dev/nvidiactl")
+    )
+
+
+def read_driver(host: Host, observation: Observation | None, has_gpulet: bool) -> DriverEvidence:
+    machine = host.machine
+    inventory = observation.inventory if observation else Inventory()
+    installation, problem = find_installation(machine)
+    cards = _cards(machine)
+    missing_nodes: tuple[str, ...] = ()
+    if installation and installation.platform is Platform.LINUX:
+        own = (f"/dev/nvidia{gpu.minor}" for gpu in inventory.gpus if gpu.minor is not None)
+        paths = (*NEEDED_BY_CUDA, *own)
+        missing_nodes = tuple(p for p in paths if not _has_node(machine, installation, p))
+    problem = problem or inventory.driver_problem
+    signs = ("dev/nvidiactl", "etc/nv_tegra_release")
+    has_hardware = bool(cards or inventory.gpus or any(map(machine.host.resolve, signs)))
+    # The agent follows XIDs itself, so beside it the log only matters for a GPU that never came up.
+    wants_log = not has_gpulet or problem or len(cards) > len(inventory.gpus)
+    return DriverEvidence(
+        has_hardware=has_hardware,
+        cards=cards,
+        platform=installation.platform if installation else None,
+        problem=problem,
+        module_version=kernel.module_version(machine),
+        modules=frozenset(kernel.character_majors(machine)),
+        missing_nodes=missing_nodes,
+        restricted_nodes=_restricted_nodes(machine, inventory),
+        missing_symbols=_missing_symbols(installation) if installation and not has_gpulet else (),
+        log=_kernel_log(host) if has_hardware and wants_log else (),
+        denial=_denial(host),
+        first_seen_at=_first_seen_at(host) if has_gpulet else None,
+    )
+
+
+def _has_node(machine: Machine, installation: Installation, path: str) -> bool:
+    roots = filter(None, (machine.dev_root, installation.root, machine.host))
+    return any(root.resolve(path) for root in roots)
+
+
+def _cards(machine: Machine) -> tuple[Card, ...]:
+    cards = []
+    for address, code in BusScan(machine).current().classes.items():
+        if code and code >> 16 == DISPLAY_BASE_CLASS:
+            link = machine.sys / "bus/pci/devices" / address / "driver"
+            facts = read_if_present(machine.proc / "driver/nvidia/gpus" / address / "information")
+            model = re.search(r"^Model:\s*(.*)", facts or "", re.MULTILINE)
+            driver = link.readlink().name if link.is_symlink() else None
+            cards.append(Card(address, driver, model[1].strip() if model else None))
+    return tuple(cards)
+
+
+def _restricted_nodes(machine: Machine, inventory: Inventory) -> dict[str, int]:
+    shared = inventory.driver.nodes if inventory.driver else ()
+    groups = {}
+    for node in (*shared, *(node for gpu in inventory.gpus for node in gpu.nodes)):
+        with contextlib.suppress(OSError):
+            status = os.stat(machine.seen(node.host_path) or "")
+            if status.st_mode & 0o006 != 0o006:
+                groups[node.container_path] = status.st_gid
+    return groups
+
+
+def _missing_symbols(installation: Installation) -> tuple[str, ...]:
+    present = exported(installation.nvml[-1], PLUGIN_SYMBOLS) if installation.nvml else set()
+    return tuple(name for name in PLUGIN_SYMBOLS if present and name not in present)
+
+
+def _kernel_log(host: Host) -> tuple[str, ...]:
+    chunks = []
+    try:
+        descriptor = os.open(host.machine.host.seen(LOG_PATH), os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        if not host.settings.simulate:
+            why = AS_ROOT if isinstance(error, PermissionError) else f"{LOG_PATH}: {error.strerror}"
+            host.skip("the kernel's log", why)
+        return ()
+    # The end of the log is an error, and so is a record that was overwritten meanwhile.
+    with contextlib.suppress(OSError):
+        while chunk := os.read(descriptor, MAX_RECORD_BYTES):
+            chunks.append(chunk)
+    os.close(descriptor)
+    records = b"".join(chunks).decode(errors="replace").splitlines()
+    lines = (record.partition(";")[2] for record in records)
+    return tuple(filter(ABOUT_THE_DRIVER.search, lines))[-MAX_LOG_LINES:]
+
+
+def _denial(host: Host) -> str | None:
+    if (read_if_present(host.machine.sys / "fs/selinux/enforce") or "").strip() != "1":
+        return None
+    try:
+        with open(host.root.seen(AUDIT_LOG), "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - AUDIT_TAIL_BYTES))
+            found = DENIAL.search(file.read().decode(errors="replace"))
+    except OSError as error:
+        host.skip("SELinux's denials", f"{AUDIT_LOG}: {error.strerror}")
+        return None
+    # Without its process ID, which would make each repeat look new.
+    return re.sub(r"pid=\d+ ", "", found[0]) if found else None
+
+
+def _first_seen_at(host: Host) -> float | None:
+    """The agent replaces this link when the driver changes, and at no other time."""
+    try:
+        link = DriverLinks(Path(host.settings.state_dir)).folder / "lib" / NVML
+        return int(link.lstat().st_mtime)
+    except OSError:
+        return None

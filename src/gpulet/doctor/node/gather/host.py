@@ -1,0 +1,106 @@
+"""The host's files and processes, with a record of what could not be read."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+from gpulet.config.settings import Settings
+from gpulet.hardware.machine import Machine, Root
+from gpulet.kubelet.pod_logs import POD_LOGS, pod_names
+from gpulet.model.cluster import PodName
+from gpulet.model.findings import Unchecked
+from gpulet.runtime.configs.files import MAX_CHARACTERS
+from gpulet.system.files import read_if_present
+
+AS_ROOT = "permission denied; run as root"
+START_TIME_FIELD = 19  # Of those after the name in /proc/PID/stat.
+
+
+@dataclass(frozen=True)
+class HostProcess:
+    folder: str
+    """Its folder in procfs, on the host."""
+    arguments: list[str]
+
+    @property
+    def program(self) -> str:
+        return os.path.basename(self.arguments[0])
+
+
+class Host:
+    """Takes paths on the host. Its runtime and kubelet are real even where the GPUs are not."""
+
+    def __init__(self, settings: Settings, machine: Machine) -> None:
+        self.settings = settings
+        self.machine = machine
+        self.root = Root("/", os.path.abspath(settings.host_root))
+        self.denied: set[str] = set()
+        self._unchecked: dict[str, str] = {}
+
+    def skip(self, what: str, why: str) -> None:
+        self._unchecked.setdefault(what, why)
+
+    @property
+    def unchecked(self) -> tuple[Unchecked, ...]:
+        return tuple(Unchecked(what, why) for what, why in self._unchecked.items())
+
+    def read(self, path: str) -> str | None:
+        """With its line ends as they are, so that a diff of it applies."""
+        try:
+            with open(self._seen(path), encoding="utf-8", errors="replace", newline="") as file:
+                return file.read(MAX_CHARACTERS + 1)
+        except PermissionError:
+            self.denied.add(path)
+        except (OSError, ValueError):
+            pass
+        return None
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self._seen(folder)))
+        except PermissionError:
+            self.denied.add(folder)
+        except (OSError, ValueError):
+            pass
+        return []
+
+    def stat(self, path: str) -> os.stat_result | None:
+        try:
+            return os.stat(self._seen(path))
+        except PermissionError:
+            self.denied.add(path)
+        except (OSError, ValueError):
+            pass
+        return None
+
+    def lacks(self, path: str) -> bool:
+        """Whether it is certainly missing."""
+        if self.stat(path) or path in self.denied or self.machine.exists_on_host(path):
+            return False
+        # The state folder has the same path in the agent's pod.
+        is_state = path.startswith(os.path.abspath(self.settings.state_dir) + "/")
+        return not (is_state and os.path.exists(path))
+
+    @functools.cached_property
+    def pod_names(self) -> dict[str, PodName]:
+        return pod_names(self.names_in(POD_LOGS))
+
+    @functools.cached_property
+    def processes(self) -> list[HostProcess]:
+        folders = (f"/proc/{name}" for name in self.names_in("/proc") if name.isdecimal())
+        commands = {f: read_if_present(self.root.seen(f"{f}/cmdline")) for f in folders}
+        return [
+            HostProcess(f, line.rstrip("\0").split("\0")) for f, line in commands.items() if line
+        ]
+
+    def started_at(self, process: HostProcess) -> float | None:
+        """In Unix seconds, and up to one early."""
+        fields = (self.read(f"{process.folder}/stat") or "").rpartition(")")[2].split()
+        boot = (self.read("/proc/stat") or "").partition("\nbtime ")[2].split()[:1]
+        if not boot or len(fields) <= START_TIME_FIELD:
+            return None
+        return int(boot[0]) + int(fields[START_TIME_FIELD]) / os.sysconf("SC_CLK_TCK")
+
+    def _seen(self, path: str) -> str:
+        # Where a path does not resolve, opening it tells whether it is missing or forbidden.
+        return self.root.seen(self.root.resolve(path) or os.path.normpath(f"/{path}"))

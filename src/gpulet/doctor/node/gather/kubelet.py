@@ -1,0 +1,104 @@
+"""The kubelet's sockets, and the containers that it has given GPUs to."""
+
+import os
+import re
+from pathlib import Path
+
+from gpulet.doctor.node.evidence import Admission, Answers, KubeletEvidence
+from gpulet.doctor.node.gather.asking import GPU_RESOURCE
+from gpulet.doctor.node.gather.host import AS_ROOT, Host
+from gpulet.hardware import kernel
+from gpulet.kubelet.neighbours import Neighbours, look_around
+from gpulet.kubelet.pod_logs import CONTAINER_LOGS, container_ids
+from gpulet.kubelet.replies import StoredReply, read_replies
+from gpulet.model.cluster import PodName
+from gpulet.system.files import list_if_present
+from gpulet.system.sockets import is_listening
+
+TRANSIENT_UNITS = "/run/systemd/transient"
+NVIDIA_MAJOR = 195
+
+
+def read_kubelet(host: Host, answers: Answers) -> KubeletEvidence:
+    socket = Path(host.settings.kubelet_socket).absolute()
+    root = Path(host.settings.pod_resources_socket).absolute().parent.parent
+    is_denied = _is_denied(socket)
+    is_installed = is_denied or os.path.isdir(socket.parent)
+    neighbours, replies = Neighbours(), []
+    if is_denied:
+        host.skip("the kubelet, its plugins and its pods", f"{socket}: {AS_ROOT}")
+    elif is_installed:
+        # To a looker with no name every agent is newer, so it clears away no socket.
+        neighbours = look_around(socket, "", GPU_RESOURCE)
+        replies = _read_replies(host, socket.parent)
+        if answers.listed is None:
+            why = f"{host.settings.pod_resources_socket} does not answer"
+            host.skip("which devices the kubelet offers, and who holds them", why)
+
+    listed = {
+        (each.resource, each.device_id, each.container): PodName(each.namespace, each.pod)
+        for each in answers.listed or ()
+        if each.namespace and each.pod
+    }
+    on_disk = set(list_if_present(root / "pods"))
+    admissions, departed = [], []
+    for reply in replies:
+        keys = ((reply.resource, id_, reply.container) for id_ in reply.device_ids)
+        counted_for = next((listed[key] for key in keys if key in listed), None)
+        pod = host.pod_names.get(reply.pod_uid, counted_for)
+        if counted_for and on_disk and reply.pod_uid not in on_disk:
+            departed.append(Admission(reply, pod))
+        elif counted_for or reply.pod_uid in on_disk:
+            unit = _unit_without_gpu(host, reply, pod) if pod else None
+            admissions.append(Admission(reply, pod, unit, _missing_pipe(host, reply)))
+    return KubeletEvidence(
+        socket=str(socket),
+        is_installed=is_installed,
+        is_listening=None if is_denied else is_listening(socket),
+        nvidia_sockets=tuple(sorted(neighbours.rivals)),
+        has_agent_socket=bool(neighbours.superiors - neighbours.rivals),
+        has_dra_driver=any("gpu.nvidia" in n for n in list_if_present(root / "plugins_registry")),
+        allocatable=answers.allocatable,
+        admissions=tuple(admissions),
+        departed=tuple(departed),
+    )
+
+
+def _is_denied(socket: Path) -> bool:
+    try:
+        socket.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return not os.access(socket, os.W_OK)
+
+
+def _read_replies(host: Host, folder: Path) -> list[StoredReply]:
+    try:
+        return read_replies(folder)[0]
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError) as error:
+        host.skip("the replies in the kubelet's checkpoint", str(error))
+    return []
+
+
+def _unit_without_gpu(host: Host, reply: StoredReply, pod: PodName) -> str | None:
+    """On a reload, systemd replaces a container's device rules with those of its unit."""
+    if reply.edits.nodes and not reply.edits.nodes[0].container_path.startswith("/dev/nvidia"):
+        return None  # A Jetson's or WSL2's, whose numbers are not the nvidia module's.
+    major = kernel.character_majors(host.machine).get("nvidia", NVIDIA_MAJOR)
+    for id_ in container_ids(host.names_in(CONTAINER_LOGS), pod, reply.container):
+        for unit in (n for n in host.names_in(TRANSIENT_UNITS) if n.endswith(f"-{id_}.scope")):
+            path = f"{TRANSIENT_UNITS}/{unit}"
+            files = [path, *(f"{path}.d/{name}" for name in host.names_in(f"{path}.d"))]
+            text = "\n".join(host.read(file) or "" for file in files)
+            rules = re.findall(r"^DeviceAllow=(\S+) [rw]", text, re.MULTILINE)
+            if rules and not any(re.search(rf"nvidia|char[-/]({major}\b|\*)", r) for r in rules):
+                return unit
+    return None
+
+
+def _missing_pipe(host: Host, reply: StoredReply) -> str | None:
+    folder = reply.edits.env.get("CUDA_MPS_PIPE_DIRECTORY")
+    pipes = (f"{m.host_path}/control" for m in reply.edits.mounts if m.container_path == folder)
+    return next(filter(host.lacks, pipes), None)

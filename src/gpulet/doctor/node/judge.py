@@ -1,0 +1,68 @@
+"""Runs every check over a node's evidence."""
+
+from msgspec.structs import replace
+
+from gpulet.doctor.node.checks import cdi, driver, gpus, plugin, pods, runtime
+from gpulet.doctor.node.evidence import Evidence
+from gpulet.model.findings import Finding, NodeFacts, NodeReport, Severity, Unchecked
+
+NODE_CHECKS = (*driver.CHECKS, *gpus.CHECKS, *runtime.CHECKS, *cdi.CHECKS, *plugin.CHECKS)
+
+
+def judge(node: Evidence) -> NodeReport:
+    subject = f"node/{node.node_name}"
+    found = [replace(each, subject=subject) for check in NODE_CHECKS for each in check(node)]
+    by_pod: dict[str, list[Finding]] = {}
+    for admission in node.kubelet.admissions:
+        uid, pod = admission.reply.pod_uid, admission.pod
+        subject = f"pod/{pod.namespace}/{pod.name}" if pod else f"pod/{uid}"
+        for check in pods.CHECKS:
+            for each in check(node, admission):
+                by_pod.setdefault(uid, []).append(replace(each, subject=subject))
+    ids = {each.id for each in found}.union(each.id for own in by_pod.values() for each in own)
+    return NodeReport(
+        format_version=1,
+        findings=_causes_first(found, ids),
+        unchecked=_unchecked(node),
+        facts=_facts(node),
+        pod_findings={uid: _causes_first(by_pod[uid], ids) for uid in sorted(by_pod)},
+    )
+
+
+def _causes_first(findings: list[Finding], ids: set[str]) -> tuple[Finding, ...]:
+    """Each is left naming only the causes that were found."""
+    narrowed = (
+        replace(each, symptom_of=tuple(id_ for id_ in each.symptom_of if id_ in ids))
+        for each in findings
+    )
+    return tuple(sorted(narrowed, key=lambda f: (bool(f.symptom_of), f.severity != Severity.ERROR)))
+
+
+def _unchecked(node: Evidence) -> tuple[Unchecked, ...]:
+    unchecked = list(node.unchecked)
+    if node.driver.has_hardware and not node.inventory.gpus:
+        unchecked.append(Unchecked("the health of each GPU", "the driver does not answer"))
+    engines = node.runtime.setup.kubelet_engines
+    if node.nvidia_plugin and not engines:
+        unchecked.append(Unchecked("the container runtime", "none of its config could be read"))
+    if cdi.relies_on_cdi(node) and any(e.cdi is None and e.kind == "containerd" for e in engines):
+        why = "enable_cdi is not set: containerd 2 has it on, and containerd 1.7 off"
+        unchecked.append(Unchecked("whether the runtime acts on CDI", why))
+    return tuple(unchecked)
+
+
+def _facts(node: Evidence) -> NodeFacts:
+    found, setup = node.inventory.driver, node.runtime.setup
+    engines = setup.kubelet_engines
+    handlers = {name: path for engine in engines for name, path in engine.handlers.items()}
+    return NodeFacts(
+        platform=node.driver.platform,
+        driver_version=(found and found.version) or node.driver.module_version,
+        driver_loaded_at=node.driver.first_seen_at,
+        cuda_version="{}.{}".format(*found.cuda_version) if found and found.cuda_version else None,
+        strategies=node.strategies,
+        handlers={"runc": None} | handlers if engines else None,
+        default_is_nvidia=setup.default_is_nvidia if engines else None,
+        has_nri=node.nri_is_active if node.status or not node.has_gpulet else None,
+        restricted_nodes=node.driver.restricted_nodes,
+    )

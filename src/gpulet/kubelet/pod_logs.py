@@ -1,0 +1,20 @@
+"""Names the node's pods and containers without the API server, from the kubelet's log files."""
+
+from collections.abc import Iterable
+
+from gpulet.model.cluster import PodName
+
+POD_LOGS = "/var/log/pods"
+CONTAINER_LOGS = "/var/log/containers"
+
+
+def pod_names(entries: Iterable[str]) -> dict[str, PodName]:
+    """By UID, from the entries of `POD_LOGS`. No name in Kubernetes has an underscore."""
+    parts = (entry.split("_") for entry in entries)
+    return {each[2]: PodName(each[0], each[1]) for each in parts if len(each) == 3}
+
+
+def container_ids(entries: Iterable[str], pod: PodName, container: str) -> list[str]:
+    """Of each of its runs, from the entries of `CONTAINER_LOGS`."""
+    parts = (entry.removesuffix(".log").rpartition("-") for entry in entries)
+    return [id_ for name, _, id_ in parts if name == f"{pod.name}_{pod.namespace}_{container}"]

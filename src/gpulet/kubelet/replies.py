@@ -1,0 +1,70 @@
+"""The Allocate replies that the kubelet has stored, and replays whenever a container restarts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from gpulet.config.sections import VENDOR_PREFIX
+from gpulet.kubelet import checkpoint
+from gpulet.kubelet.api.device_plugin_pb2 import ContainerAllocateResponse
+from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
+from gpulet.model.offers import Holding
+
+
+class Entry(checkpoint.Entry, kw_only=True):
+    AllocResp: bytes | None = None
+
+
+class Data(msgspec.Struct):
+    PodDeviceEntries: list[Entry] | None = None
+    RegisteredDevices: dict[str, list[str] | None] | None = None
+
+
+class Checkpoint(msgspec.Struct):
+    Data: Data
+
+
+@dataclass(frozen=True)
+class StoredReply:
+    pod_uid: str
+    container: str
+    resource: str
+    device_ids: tuple[str, ...]
+    edits: ContainerEdits
+
+    @property
+    def holdings(self) -> list[Holding]:
+        return [
+            Holding(self.resource, device_id, container=self.container, pod_uid=self.pod_uid)
+            for device_id in self.device_ids
+        ]
+
+
+def read_replies(plugin_dir: Path) -> tuple[list[StoredReply], list[str]]:
+    """For NVIDIA's resources, and the names of those. Raises `OSError` or `ValueError`."""
+    content = (plugin_dir / checkpoint.CHECKPOINT).read_bytes()
+    try:
+        data = msgspec.json.decode(content, type=Checkpoint).Data
+        entries = (e for e in data.PodDeviceEntries or () if _is_nvidia(e.ResourceName))
+        return list(map(_reply, entries)), sorted(filter(_is_nvidia, data.RegisteredDevices or ()))
+    except (msgspec.DecodeError, DecodeError) as error:
+        raise ValueError(error) from error
+
+
+def _is_nvidia(resource: str) -> bool:
+    return resource.startswith(VENDOR_PREFIX)
+
+
+def _reply(entry: Entry) -> StoredReply:
+    reply = ContainerAllocateResponse.FromString(entry.AllocResp or b"")
+    edits = ContainerEdits(
+        tuple(DeviceNode(node.container_path, node.host_path) for node in reply.devices),
+        tuple(Mount(each.container_path, each.host_path, each.read_only) for each in reply.mounts),
+        dict(reply.envs),
+        dict(reply.annotations),
+        tuple(device.name for device in reply.cdi_devices),
+    )
+    ids = sorted({device_id for ids in entry.DeviceIDs.values() for device_id in ids or ()})
+    return StoredReply(entry.PodUID, entry.ContainerName, entry.ResourceName, tuple(ids), edits)

@@ -1,0 +1,220 @@
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+from gpulet.doctor.node.gather.driver import PLUGIN_SYMBOLS
+from gpulet.model.hardware import Mig, XidEvent
+from gpulet.model.health import Fault, GpuHealth, LoggedXid, Signals
+from gpulet.model.status import DeviceStatus, GpuStatus
+from gpulet.model.usage import Process, Usage
+from gpulet.policy.health.report import DISABLED
+from gpulet.sim.elf import Function, shared_library
+from gpulet.sim.state import Fault as Injected
+from tests.doctor.node.host import GPU, UID
+
+
+def cards(host):
+    return sorted((host.sim.root / "sys/bus/pci/devices").iterdir())
+
+
+def unload(host):
+    (host.sim.root / "proc/driver/nvidia/version").unlink()
+    assert host.ask_nvml() is None
+
+
+def observe(host, **changes):
+    host.observation = replace(host.observation, **changes)
+
+
+def test_no_gpu_matters_only_where_one_is_expected(stack):
+    shutil.rmtree(stack.sim.root / "sys/bus")
+    shutil.rmtree(stack.sim.root / "dev")
+    unload(stack)
+    stack.allocatable = None
+    assert stack.only("no-gpu").severity == "warning"
+    stack.sockets["nvidia-gpu.sock"].close()
+    stack.with_gpulet()
+    stack.only()
+    stack.admit(["GPU-1"])
+    assert stack.only("no-gpu").severity == "error"
+
+
+def test_no_driver(ours):
+    ours.sim.remove_driver()
+    ours.ask_nvml()
+    ours.only("driver-missing")
+    assert "the health of each GPU" in [each.what for each in ours.report().unchecked]
+
+
+def test_a_module_that_is_not_loaded_and_why(ours):
+    ours.log("Loading of unsigned module is rejected")
+    ours.only()
+    unload(ours)
+    ours.only("module-unsigned", "driver-not-loaded")
+    assert ours.found()["driver-not-loaded"].symptom_of == ("module-unsigned",)
+    ours.log()
+    assert ours.only("driver-not-loaded").fix == "modprobe nvidia"
+
+
+def test_nouveau(ours):
+    unload(ours)
+    (cards(ours)[0] / "driver").symlink_to("../../drivers/nouveau")
+    assert "blacklist nouveau" in ours.only("gpu-bound-elsewhere", "driver-not-loaded").fix
+
+
+def test_vfio_may_hold_some_gpus_but_not_all(ours):
+    *others, last = cards(ours)
+    for card in others:
+        (card / "driver").symlink_to("../../drivers/vfio-pci")
+    ours.only()
+    (last / "driver").symlink_to("../../drivers/vfio-pci")
+    assert last.name in ours.only("gpu-bound-elsewhere").fix
+
+
+def test_libraries_upgraded_under_a_loaded_module(ours):
+    driver = ours.sim.state().driver
+    ours.sim.install_driver(replace(driver, version="999.1"), reload_module=False)
+    ours.ask_nvml()
+    (evidence,) = ours.only("driver-mismatch").evidence
+    assert driver.version in evidence and "999.1" in evidence
+
+
+def test_a_driver_without_libcuda(ours):
+    ours.sim.install_driver(replace(ours.sim.state().driver, libraries=("libnvidia-ml.so.1",)))
+    ours.ask_nvml()
+    assert "compute libraries" in ours.only("driver-unusable").remedy
+
+
+def test_a_missing_uvm_node_is_reported_and_not_made(stack):
+    node = stack.sim.root / "dev/nvidia-uvm"
+    node.unlink()
+    stack.ask_nvml()
+    assert stack.only("device-nodes-missing").evidence == ("/dev/nvidia-uvm is missing",)
+    assert not node.exists()
+
+
+def test_a_node_for_one_group_is_a_fact_and_no_finding(ours):
+    ours.ask_nvml()
+    assert ours.report().facts.restricted_nodes == {}
+    node = ours.sim.root / "dev/nvidiactl"
+    node.chmod(0o660)
+    assert ours.report().facts.restricted_nodes == {"/dev/nvidiactl": node.stat().st_gid}
+    ours.only()
+
+
+def test_selinux(ours):
+    denial = (
+        'type=AVC msg=audit(1.2:3): avc:  denied  { open } for  pid=7 path="/dev/nvidiactl" '
+        "scontext=system_u:system_r:container_t:s0:c1,c2 tclass=chr_file permissive=0\n"
+    )
+    ours.write("/sys/fs/selinux/enforce", "1", ours.sim.root)
+    ours.write("/var/log/audit/audit.log", denial.replace("nvidiactl", "fuse"))
+    ours.only()
+    ours.write("/var/log/audit/audit.log", denial)
+    assert "/dev/nvidiactl" in ours.only("selinux-denial").evidence[0]
+
+
+def test_a_card_that_the_driver_could_not_start(stack):
+    extra = cards(stack)[0].with_name("0000:ee:00.0")
+    shutil.copytree(cards(stack)[0], extra)
+    stack.log("usb 1-1: new device", "NVRM: GPU 0000:ee:00.0: RmInitAdapter failed! (0x26:0x56:1)")
+    assert "RmInitAdapter" in stack.only("gpu-init-failed").evidence[1]
+    information = f"/proc/driver/nvidia/gpus/{extra.name}/information"
+    stack.write(information, "Model: \t\t NVIDIA DGX Display\n", stack.sim.root)
+    stack.only()
+
+
+@pytest.mark.parametrize("fault", [Injected.LOST, Injected.CRASH])
+def test_a_gpu_that_does_not_answer(stack, fault):
+    stack.sim.inject("2", fault)
+    stack.ask_nvml()
+    assert stack.only("gpu-unreachable").evidence[0].startswith("GPU 2: ")
+
+
+def test_nvidias_plugin_goes_on_offering_a_failed_gpu(stack):
+    observe(stack, signals={stack.uuids[1]: Signals(remap_failed=True)})
+    assert "gpulet" not in stack.only("gpu-fault", "failed-gpu-offered").remedy
+    stack.allocatable -= {stack.uuids[1]}
+    stack.only("gpu-fault")
+
+
+def test_a_logged_xid_counts_until_the_driver_vouches_for_the_gpu(stack):
+    uuid = stack.uuids[0]
+    observe(stack, signals={}, logged_xids=(LoggedXid(1, XidEvent(uuid, 31)),))
+    stack.only()
+    stack.allocatable -= {uuid}
+    observe(stack, logged_xids=(LoggedXid(1, XidEvent(uuid, 119)),))
+    assert "XID 119" in stack.only("gpu-fault").evidence[0]
+    observe(stack, signals={uuid: Signals(recovery_action=0)})
+    stack.only("recovered-gpu-withheld")
+
+
+@pytest.mark.parametrize(("state", "ids"), [(0, ()), (2, ("fabric-not-ready",)), (3, ())])
+def test_the_fabric(stack, state, ids):
+    stack.allocatable = None
+    observe(stack, signals=dict.fromkeys(stack.uuids, Signals(fabric_state=state, fabric_status=0)))
+    stack.only(*ids)
+
+
+@pytest.mark.parametrize(
+    ("reason", "ids"), [("Xid", ("gpu-fault", "device-withheld")), (DISABLED, ())]
+)
+def test_the_agents_verdict_is_taken(ours, reason, ids):
+    health = GpuHealth(Fault(reason, "a cause", "a remedy", 0))
+    ours.with_gpulet(
+        gpus=(GpuStatus(0, False, "a cause", uuid=ours.uuids[0], health=health),),
+        devices=(DeviceStatus(GPU, ours.uuids[0], "0", None, None, "a cause"),),
+    )
+    ours.only(*ids)
+
+
+def test_mig(boot):
+    host = boot("a100-mig")
+    host.with_gpulet()
+    host.only()
+    host.sim.set_mig("0", [])
+    inventory = host.ask_nvml().inventory
+    assert host.only("mig-empty").fix == "nvidia-smi -i 0 -mig 0"
+    denied = replace(inventory.gpus[0], mig=Mig(True, problem="Insufficient Permissions"))
+    observe(host, inventory=replace(inventory, gpus=(denied, *inventory.gpus[1:])))
+    host.only("mig-unreadable")
+
+
+def test_an_old_driver_troubles_only_nvidias_plugin(boot):
+    host = boot("m40x2")
+    host.with_toolkit(toolkit="")
+    host.with_crashing_nvidia_plugin()
+
+    def install(names):
+        nvml = shared_library("libnvidia-ml.so.1", "x86_64", dict.fromkeys(names, Function()))
+        host.write("/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.375.26", nvml, host.sim.root)
+
+    install(PLUGIN_SYMBOLS)
+    assert "driver-lacks-symbol" not in host.found()
+    install(set(PLUGIN_SYMBOLS) - {"nvmlDeviceGetPciInfo_v3"})
+    found = host.only("driver-lacks-symbol", "any-pod-takes-all-gpus", "no-device-plugin")
+    assert found.evidence == ("libnvidia-ml.so.375.26 has no nvmlDeviceGetPciInfo_v3",)
+    host.with_gpulet(nri_is_active=True)
+    host.only()
+
+
+def test_wsl2_troubles_only_a_plugin_that_does_not_serve(boot):
+    host = boot("wsl2")
+    host.with_crashing_nvidia_plugin()
+    host.only("wsl2-unsupported", "no-device-plugin")
+    host.with_nvidia_plugin()
+    host.only()
+
+
+def test_who_else_is_on_a_pods_gpu(stack):
+    held, other = stack.uuids[:2]
+    stack.admit([held])
+    stack.usage = {
+        held: Usage(0, processes=(Process(7, 8 << 30, pod_uid=UID), Process(8, 1 << 24)))
+    }
+    stack.only()
+    stack.usage = {held: Usage(0, processes=(Process(8, 8 << 30),))}
+    assert stack.only("gpu-used-by-host").subject == "pod/default/train"
+    stack.usage = {other: Usage(0, processes=(Process(7, pod_uid=UID),))}
+    assert "pod default/train has a process on GPU 1" in stack.only("gpu-leak").evidence[0]
