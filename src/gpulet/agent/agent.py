@@ -12,6 +12,7 @@ from gpulet.agent.config_source import ConfigSource
 from gpulet.agent.containers import Containers
 from gpulet.agent.endpoints import Endpoints
 from gpulet.agent.exporter import Exporter
+from gpulet.agent.findings import publish_findings
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.node_report import NodeReport
 from gpulet.agent.offering import Offering
@@ -104,6 +105,9 @@ class Agent:
             "the HTTP server": self._endpoints.serve_public,
             "the control socket": self._endpoints.serve_control,
             "the Node watch": self._report.run,
+            "the node's findings": lambda: publish_findings(
+                self._snapshot, self._status, self._offering.holders, self._report
+            ),
         }
 
     def _snapshot(self) -> Snapshot:
@@ -128,6 +132,8 @@ class Agent:
             obstacle=now.provision.problem,
             problems=tuple(filter(None, problems)),
             nri=self._containers.state,
+            nri_is_active=self._containers.is_active,
+            strategies=now.settings.device_list_strategy,
         )
 
     async def _follow_hardware(self) -> None:
@@ -167,7 +173,7 @@ class Agent:
 
     def _on_publish(self) -> None:
         self._report.follow(
-            self._snapshot(), self._offering.plugins.statuses(), self._health.condition
+            self._snapshot(), self._offering.plugins.statuses(), self._health.wishes
         )
 
     def _on_allocate(self, resource: str, seconds: float, granted: bool) -> None:

@@ -68,6 +68,9 @@ class NodeReport:
         if self.client:
             self.client.record(event)
 
+    def annotate(self, annotations: dict[str, str]) -> None:
+        self._wish(annotations=self._wishes.annotations | annotations)
+
     def follow(
         self, now: Snapshot, plugins: Iterable[ResourceStatus], health: HealthWishes
     ) -> None:
@@ -99,7 +102,8 @@ class NodeReport:
                 return
             labels |= self._existing or {}
         version = driver.version if driver and settings.publish_driver_version else None
-        self._wish(labels=labels, annotations=gke_driver_annotations(version))
+        self._wish(labels=labels)
+        self.annotate(gke_driver_annotations(version))
         if self._write_feature_file(settings, labels):
             self._described = (situation, plan)
 

@@ -56,6 +56,8 @@ def build_status(
     obstacle: str | None,
     problems: tuple[str, ...],
     nri: str | None,
+    nri_is_active: bool,
+    strategies: tuple[str, ...],
 ) -> Status:
     gpus = [
         _gpu_status(
@@ -79,6 +81,8 @@ def build_status(
         config=config,
         problems=problems,
         nri=nri,
+        nri_is_active=nri_is_active,
+        strategies=strategies,
         gpus=tuple(gpus),
         resources=plugins,
         devices=device_statuses(inventory, offers),

@@ -1,0 +1,57 @@
+"""Keeps doctor's view of this node in its annotation, for those who cannot log in to it."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpulet.agent.holders import Holders
+from gpulet.agent.node_report import NodeReport
+from gpulet.agent.provisioner import Situation
+from gpulet.agent.snapshot import Snapshot
+from gpulet.model.findings import NODE_ANNOTATION
+from gpulet.model.hardware import Inventory
+from gpulet.model.health import Observation
+from gpulet.model.offers import Holding
+from gpulet.model.status import Status
+from gpulet.system.tasks import off_loop
+
+LOOK_SECONDS = 2
+# For what the agent does not otherwise watch, such as CDI specs.
+REFRESH_SECONDS = 60
+
+
+async def publish_findings(
+    snapshot: Callable[[], Snapshot],
+    status: Callable[[], Status],
+    holders: Holders,
+    report: NodeReport,
+) -> None:
+    """Waits for two looks in a row to agree, so that no passing state reaches the Node."""
+    seen: object = None
+    examined: object = None
+    examined_at = 0.0
+    while report.client:
+        await asyncio.sleep(LOOK_SECONDS)
+        situation, now, holdings = snapshot().situation, status(), holders.holdings
+        # The GPUs' readings change at rest, and their faults show in the devices too.
+        earlier, seen = seen, (situation, holdings, replace(now, gpus=(), problems=()))
+        is_settled = seen == earlier and situation.inventory != Inventory()
+        if (is_settled and seen != examined) or (
+            examined and time.monotonic() > examined_at + REFRESH_SECONDS
+        ):
+            text = await off_loop(functools.partial(_examine, situation, now, holdings))
+            report.annotate({NODE_ANNOTATION: text})
+            examined, examined_at = seen, time.monotonic()
+
+
+def _examine(situation: Situation, status: Status, holdings: tuple[Holding, ...]) -> str:
+    from gpulet.doctor.node.annotation import as_annotation
+    from gpulet.doctor.node.evidence import Answers
+    from gpulet.doctor.node.gather import gather
+    from gpulet.doctor.node.judge import judge
+
+    answers = Answers(Observation(situation.inventory), holdings)
+    return as_annotation(judge(gather(situation.settings, situation.machine, answers, status)))

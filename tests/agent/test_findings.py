@@ -1,0 +1,39 @@
+import msgspec
+import pytest
+
+from gpulet.model.findings import NODE_ANNOTATION, NodeReport
+from tests.api_server import ApiServer
+from tests.support import eventually, serving
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ApiServer(tmp_path) as server:
+        server.put("nodes/gpu-1", {"metadata": {}})
+        yield server
+
+
+def published(server):
+    """Each report that was written, in order."""
+    patches = (body for verb, _, body in server.requests if verb == "patch")
+    annotations = (each.get("metadata", {}).get("annotations", {}) for each in patches)
+    texts = dict.fromkeys(each[NODE_ANNOTATION] for each in annotations if NODE_ANNOTATION in each)
+    return [msgspec.json.decode(text, type=NodeReport) for text in texts]
+
+
+async def test_the_annotation_follows_the_node_and_keeps_gkes(rig, server):
+    cluster = (f"--kubeconfig={server.kubeconfig}", "--node-name=gpu-1")
+    await serving(rig, "t4x4", 4, *cluster, "--publish-driver-version")
+    (well,) = await eventually(lambda: published(server), 30)
+    assert well.findings == () and well.facts.strategies == ("native",)
+    assert well.facts.driver_version == rig.node.state().driver.version
+    assert well.facts.driver_loaded_at
+
+    rig.node.raise_xid("1", 48)
+    await eventually(lambda: len(published(server)) > 1, 30)
+    _, unwell = published(server)
+    cause, symptom = unwell.findings
+    assert (cause.id, cause.subject) == ("gpu-fault", "node/gpu-1")
+    assert symptom.symptom_of == ("gpu-fault",) and unwell.facts == well.facts
+    annotations = server.get("nodes/gpu-1")["metadata"]["annotations"]
+    assert any(key.startswith("cloud.google.com/") for key in annotations)
