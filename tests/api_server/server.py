@@ -153,6 +153,10 @@ class ApiServer:
                 items = [each for other, each in self._objects.items() if matches(other)]
                 metadata = {"resourceVersion": str(len(self._history))}
                 return 200, {"metadata": metadata, "items": items}
+            if verb == "create" and path.endswith("/eviction"):
+                return self._evict(path.removesuffix("/eviction"), body)
+            if verb == "patch" and path.endswith("/status"):
+                return self._patch_conditions(path.removesuffix("/status"), body)
             if verb == "create":
                 path = f"{path}/{body['metadata']['name']}"
                 return _refusal(409) if path in self._objects else (201, self.put(path, body))
@@ -164,6 +168,27 @@ class ApiServer:
             if body.get("metadata", {}).get("resourceVersion", version) != version:
                 return _refusal(409)
             return 200, self.put(path, body)
+
+    def conditions(self, path):
+        return {
+            each["type"]: each for each in self.get(path).get("status", {}).get("conditions", [])
+        }
+
+    def _evict(self, path, eviction):
+        if path not in self._objects:
+            return _refusal(404)
+        if eviction["deleteOptions"]["preconditions"]["uid"] != self.get(path)["metadata"]["uid"]:
+            return _refusal(409)
+        self.delete(path)
+        return 201, {"kind": "Status", "status": "Success"}
+
+    def _patch_conditions(self, path, patch):
+        """As a strategic merge patch does."""
+        if path not in self._objects:
+            return _refusal(404)
+        changes = {each["type"]: each for each in patch["status"]["conditions"]}
+        kept = [each for each in (self.conditions(path) | changes).values() if "$patch" not in each]
+        return 200, self.put(path, {"status": {"conditions": kept}})
 
 
 class _Listener(ThreadingHTTPServer):

@@ -8,6 +8,7 @@ import http.client
 import random
 import socket
 import ssl
+import time
 import urllib.parse
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from http import HTTPStatus
@@ -52,7 +53,7 @@ class Request(NamedTuple):
     path: str
     query: Mapping[str, str] = {}
     body: object = None
-    """For PATCH, a JSON merge patch."""
+    patch_type: str = "merge-patch"
     headers: Mapping[str, str] = {}
 
 
@@ -73,6 +74,10 @@ class _Exchange(NamedTuple):
 def api_path(*names: str) -> str:
     """A path in the core API group, in which each name stays one segment."""
     return "/".join(["/api/v1", *(urllib.parse.quote(name, safe="") for name in names)])
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def decode(content: bytes | msgspec.Raw, kind: type[T]) -> T:
@@ -181,7 +186,7 @@ def _start(credentials: Credentials, request: Request) -> _Exchange:
     body = None
     if request.body is not None:
         body = msgspec.json.encode(request.body)
-        subtype = "merge-patch+json" if request.method == "PATCH" else "json"
+        subtype = f"{request.patch_type}+json" if request.method == "PATCH" else "json"
         headers["Content-Type"] = f"application/{subtype}"
     target = f"{server.path.rstrip('/')}{request.path}?{urllib.parse.urlencode(request.query)}"
 

@@ -8,9 +8,10 @@ from http import HTTPStatus
 
 import msgspec
 
-from gpulet.cluster.api import Api, ApiError, Request, api_path, decode
+from gpulet.cluster.api import Api, ApiError, Request, api_path, timestamp
+from gpulet.cluster.pods import read_pod
 from gpulet.cluster.retries import Backoff, Problems
-from gpulet.model.cluster import Event, PodName
+from gpulet.model.cluster import Event
 from gpulet.system.logs import printable
 from gpulet.system.tasks import Alarm
 
@@ -22,8 +23,6 @@ REPEAT_SECONDS = 30.0
 KEEP_SECONDS = 900.0
 
 JOB = "events"
-# kubectl looks for a static pod's Events under the UID in this annotation.
-MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 
 
 @dataclasses.dataclass(slots=True)
@@ -50,15 +49,6 @@ class _Series:
                 self.first_seen = self.last_seen
             self.count, self.delivered = self.count - self.delivered, 0
             self.uid, self.suffix = uid, os.urandom(8).hex()
-
-
-class _PodMetadata(msgspec.Struct):
-    uid: str
-    annotations: dict[str, str] = {}
-
-
-class _Pod(msgspec.Struct):
-    metadata: _PodMetadata
 
 
 class EventRecorder:
@@ -123,8 +113,9 @@ class EventRecorder:
         if event.pod is None:
             # Like the kubelet, give the Node's name as its UID. Every kubectl looks for that.
             subject = {"kind": "Node", "name": self._node_name, "uid": self._node_name}
-        elif uid := await self._pod_uid(event.pod):
-            pod = event.pod
+        elif found := await read_pod(self._api, event.pod):
+            # kubectl looks for a static pod's Events under the kubelet's UID for it.
+            pod, uid = event.pod, found.kubelet_uid
             subject = {"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": uid}
         else:
             series.delivered = series.count
@@ -133,15 +124,15 @@ class EventRecorder:
         count = series.count
         events = ("namespaces", subject.get("namespace", "default"), "events")
         name = f"{subject['name'][:200].rstrip('.-')}.{series.suffix}"
-        progress = {"count": count, "lastTimestamp": _timestamp(series.last_seen)}
+        progress = {"count": count, "lastTimestamp": timestamp(series.last_seen)}
         whole = progress | {
             "metadata": {"name": name},
             "involvedObject": {"apiVersion": "v1", **subject},
             "type": "Warning" if event.warning else "Normal",
             "reason": event.reason,
             "message": event.message,
-            "firstTimestamp": _timestamp(series.first_seen),
-            "source": {"component": "gpulet", "host": self._node_name},
+            "firstTimestamp": timestamp(series.first_seen),
+            "source": {"component": event.source, "host": self._node_name},
         }
         update = Request("PATCH", api_path(*events, name), body=progress)
         create = Request("POST", api_path(*events), body=whole)
@@ -154,18 +145,3 @@ class EventRecorder:
                 raise
             await self._api.send(second)
         series.delivered = count
-
-    async def _pod_uid(self, pod: PodName) -> str | None:
-        """`None` if the pod is gone."""
-        request = Request("GET", api_path("namespaces", pod.namespace, "pods", pod.name))
-        try:
-            metadata = decode(await self._api.send(request), _Pod).metadata
-        except ApiError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
-        return metadata.annotations.get(MIRROR_ANNOTATION, metadata.uid)
-
-
-def _timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

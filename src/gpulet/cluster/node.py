@@ -1,7 +1,9 @@
 """Follows the agent's own Node, and keeps it as the agent wishes."""
 
 import asyncio
+import dataclasses
 import logging
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
@@ -9,11 +11,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from gpulet.cluster.api import Api, ApiError, Request, api_path, decode
+from gpulet.cluster.api import Api, ApiError, Request, api_path, decode, timestamp
 from gpulet.cluster.events import EventRecorder
+from gpulet.cluster.pods import evict
 from gpulet.cluster.retries import Backoff, Problems
-from gpulet.model.cluster import Event, NodeState, NodeView, NodeWishes
-from gpulet.policy.node_patch import node_patch
+from gpulet.model.cluster import Event, NodeCondition, NodeState, NodeView, NodeWishes, PodName
+from gpulet.policy.node_patch import node_patch, status_patch
 from gpulet.system.logs import Notice
 from gpulet.system.tasks import Alarm
 
@@ -21,7 +24,7 @@ log = logging.getLogger(__name__)
 
 NODES = api_path("nodes")
 RIVAL_WARNING = (
-    "another program keeps undoing gpulet's changes to the Node's labels, annotations or taints; "
+    "another program keeps undoing gpulet's changes to the Node's {}; "
     "find it with kubectl get node --show-managed-fields -o yaml"
 )
 
@@ -38,6 +41,7 @@ class _Spec(msgspec.Struct, frozen=True):
 
 class _Status(msgspec.Struct, frozen=True):
     allocatable: dict[str, str] = {}
+    conditions: tuple[NodeCondition, ...] = ()
 
 
 class _Node(msgspec.Struct):
@@ -48,7 +52,8 @@ class _Node(msgspec.Struct):
     def state(self) -> NodeState:
         view = NodeView(self.metadata.labels, self.metadata.annotations)
         allocatable = frozenset(name for name, n in self.status.allocatable.items() if n != "0")
-        return NodeState(self.metadata.resource_version, view, self.spec.taints, allocatable)
+        version = self.metadata.resource_version
+        return NodeState(version, view, self.spec.taints, allocatable, self.status.conditions)
 
 
 class _NodeList(msgspec.Struct):
@@ -56,8 +61,20 @@ class _NodeList(msgspec.Struct):
     items: list[_Node]
 
 
+@dataclasses.dataclass
+class _Chore:
+    """A part of the Node with a permission of its own, whose lack must not hold up the other."""
+
+    parts: str
+    request: Request
+    patch_for: Callable[[NodeState], dict[str, Any] | None]
+    any_change: Alarm = dataclasses.field(default_factory=Alarm)
+    new_wishes: Alarm = dataclasses.field(default_factory=Alarm)
+    backoff: Backoff = dataclasses.field(default_factory=Backoff)
+
+
 class NodeClient:
-    """Call it on the event loop. Only `run` waits for anything."""
+    """Call it on the event loop."""
 
     def __init__(
         self, node_name: str, kubeconfig: str | None, on_node: Callable[[NodeView], None]
@@ -71,10 +88,23 @@ class NodeClient:
         self._node: NodeState | None = None
         self._told: NodeView | None = None
         self._wishes = NodeWishes()
-        self._any_change = Alarm()
-        self._new_wishes = Alarm()
-        self._patch_backoff = Backoff()
-        self._rival_notice = Notice(log)
+        self._changed_at: dict[str, str] = {}
+        manager = {"fieldManager": "gpulet"}
+        status_path = api_path("nodes", node_name, "status")
+        self._chores = (
+            _Chore(
+                "labels, annotations or taints",
+                Request("PATCH", api_path("nodes", node_name), manager),
+                lambda node: node_patch(node, self._wishes),
+            ),
+            _Chore(
+                "conditions",
+                Request("PATCH", status_path, manager, patch_type="strategic-merge-patch"),
+                lambda node: status_patch(
+                    node, self._wishes.health, self._changed_at, timestamp(time.time())
+                ),
+            ),
+        )
 
     @property
     def problem(self) -> str | None:
@@ -82,18 +112,27 @@ class NodeClient:
 
     def want(self, wishes: NodeWishes) -> None:
         if wishes != self._wishes:
+            earlier = {each.type: each.is_true for each in self._wishes.health.conditions or ()}
+            for condition in wishes.health.conditions or ():
+                if earlier.get(condition.type) != condition.is_true:
+                    self._changed_at[condition.type] = timestamp(time.time())
             self._wishes = wishes
-            self._patch_backoff.reset()
-            self._any_change.ring()
-            self._new_wishes.ring()
+            for chore in self._chores:
+                chore.backoff.reset()
+                chore.any_change.ring()
+                chore.new_wishes.ring()
 
     def record(self, event: Event) -> None:
         self._events.record(event)
 
+    async def evict(self, pod: PodName, uid: str | None) -> str | None:
+        return await evict(self._api, pod, uid, self._name)
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._follow())
-            group.create_task(self._maintain())
+            for chore in self._chores:
+                group.create_task(self._maintain(chore))
             group.create_task(self._events.run())
 
     async def _follow(self) -> None:
@@ -127,37 +166,38 @@ class NodeClient:
     def _see(self, node: NodeState) -> None:
         earlier, self._node = self._node, node
         if earlier is None or replace(earlier, resource_version=node.resource_version) != node:
-            self._any_change.ring()
+            for chore in self._chores:
+                chore.any_change.ring()
         if node.view != self._told:
             self._on_node(node.view)
             self._told = node.view
 
-    async def _maintain(self) -> None:
-        retry_backoff = Backoff()
+    async def _maintain(self, chore: _Chore) -> None:
+        retry_backoff, rival_notice = Backoff(), Notice(log)
         while True:
-            if self._node is None or node_patch(self._node, self._wishes) is None:
-                self._problems.clear("patch")
-                await self._any_change.sleep(None)
+            if self._node is None or chore.patch_for(self._node) is None:
+                self._problems.clear(chore.parts)
+                await chore.any_change.sleep(None)
                 continue
-            await self._new_wishes.sleep(0)  # Forget a ring for wishes that are now at hand.
+            await chore.new_wishes.sleep(0)  # Forget a ring for wishes that are now at hand.
             backoff = retry_backoff
             try:
-                if await self._patch():
-                    backoff = self._patch_backoff
-                self._problems.clear("patch")
+                if await self._patch(chore):
+                    backoff = chore.backoff
+                self._problems.clear(chore.parts)
             except ApiError as error:
                 # After a conflict just try again. A missing Node is for the watch to report.
                 if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-                    self._problems.report("patch", error)
+                    self._problems.report(chore.parts, error)
             pause = backoff.next_pause()
-            self._rival_notice.report(RIVAL_WARNING if self._patch_backoff.is_at_longest else None)
-            await self._new_wishes.sleep(pause)
+            has_rival = chore.backoff.is_at_longest
+            rival_notice.report(RIVAL_WARNING.format(chore.parts) if has_rival else None)
+            await chore.new_wishes.sleep(pause)
 
-    async def _patch(self) -> bool:
+    async def _patch(self, chore: _Chore) -> bool:
         # The watch may lag, even behind our own last patch.
         node, _ = await self._read()
-        patch = node_patch(node, self._wishes)
+        patch = chore.patch_for(node)
         if patch:
-            path = api_path("nodes", self._name)
-            await self._api.send(Request("PATCH", path, {"fieldManager": "gpulet"}, patch))
+            await self._api.send(chore.request._replace(body=patch))
         return patch is not None

@@ -4,10 +4,24 @@ from typing import Any
 
 from gpulet.model.base import Value
 
+# Marks a condition as gpulet's whatever its type, as the kubelet's reasons start with Kubelet.
+OWN_REASON_PREFIX = "Gpulet"
+GKE_CONDITION = "XidCriticalError"
+
 
 class NodeView(Value, frozen=True):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+
+
+class NodeCondition(Value, frozen=True):
+    """As the Node has it, less the heartbeat."""
+
+    type: str
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    last_transition_time: str | None = None
 
 
 class NodeState(Value, frozen=True):
@@ -19,6 +33,7 @@ class NodeState(Value, frozen=True):
     """As the API server gave them, since a patch must send the whole list back."""
     allocatable: frozenset[str] = frozenset()
     """The resources of which the scheduler sees any."""
+    conditions: tuple[NodeCondition, ...] = ()
 
 
 class Condition(Value, frozen=True):
@@ -28,14 +43,23 @@ class Condition(Value, frozen=True):
     message: str
 
 
+class HealthWishes(Value, frozen=True):
+    conditions: tuple[Condition, ...] | None = None
+    """Every condition of gpulet's that the Node should have. `None` leaves them as they are."""
+    gke_boot_id: str | None = None
+    """GKE's condition goes if it is from another boot than this."""
+    obeyed: dict[str, str] = {}
+    """Annotations that asked for something once. Each goes, unless it has a new value."""
+
+
 class NodeWishes(Value, frozen=True):
     labels: dict[str, str] | None = None
     """Every feature label that the Node should have. `None` leaves them as they are."""
     annotations: dict[str, str] = {}
-    condition: Condition | None = None
     taint_to_lift: str | None = None
     serving: frozenset[str] = frozenset()
     """The taint stays until the Node shows these, or an autoscaler would see it as useless."""
+    health: HealthWishes = HealthWishes()
 
 
 class PodName(Value, frozen=True):
@@ -49,3 +73,4 @@ class Event(Value, frozen=True):
     warning: bool = True
     pod: PodName | None = None
     """What it is about, if not the Node."""
+    source: str = "gpulet"

@@ -1,8 +1,17 @@
 """What to change on a Node, and what to leave to its other writers."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from gpulet.model.cluster import NodeState, NodeView, NodeWishes
+from gpulet.model.cluster import (
+    GKE_CONDITION,
+    OWN_REASON_PREFIX,
+    HealthWishes,
+    NodeCondition,
+    NodeState,
+    NodeView,
+    NodeWishes,
+)
 from gpulet.policy.labels import PRESENT_LABEL, is_feature_label
 
 # A named instance of Node Feature Discovery puts its name and a dot in front.
@@ -15,9 +24,11 @@ def node_patch(node: NodeState, wishes: NodeWishes) -> dict[str, Any] | None:
     It names the version that it was made for, so the API server refuses it if the Node has
     changed since. A merge patch replaces the whole list of taints and would undo that change.
     """
+    present = node.view.annotations.items()
+    obeyed = {key: None for key, _ in wishes.health.obeyed.items() & present}
     changes = {
         "labels": {} if wishes.labels is None else _label_changes(node.view, wishes.labels),
-        "annotations": dict(wishes.annotations.items() - node.view.annotations.items()),
+        "annotations": dict(wishes.annotations.items() - present) | obeyed,
     }
     metadata = {field: change for field, change in changes.items() if change}
     patch: dict[str, Any] = {"metadata": {"resourceVersion": node.resource_version, **metadata}}
@@ -25,6 +36,40 @@ def node_patch(node: NodeState, wishes: NodeWishes) -> dict[str, Any] | None:
     if len(taints) < len(node.taints) and wishes.serving <= node.allocatable:
         patch["spec"] = {"taints": taints}
     return patch if metadata or "spec" in patch else None
+
+
+def status_patch(
+    node: NodeState, wishes: HealthWishes, changed_at: Mapping[str, str], now: str
+) -> dict[str, Any] | None:
+    """A strategic merge patch, which leaves the conditions that it does not name alone.
+
+    `changed_at` tells when each wanted condition took its status, which an outage may have kept
+    from the Node.
+    """
+    if wishes.conditions is None:
+        return None
+    others = {each.type: each for each in node.conditions}
+    changes = []
+    for wanted in wishes.conditions:
+        found = others.pop(wanted.type, NodeCondition(wanted.type))
+        status = str(wanted.is_true)
+        if (found.status, found.reason, found.message) != (status, wanted.reason, wanted.message):
+            unchanged_since = found.last_transition_time if found.status == status else None
+            changes.append(
+                {
+                    "type": wanted.type,
+                    "status": status,
+                    "reason": wanted.reason,
+                    "message": wanted.message,
+                    "lastHeartbeatTime": now,
+                    "lastTransitionTime": unchanged_since or changed_at[wanted.type],
+                }
+            )
+    for kind, found in others.items():
+        is_from_old_boot = kind == GKE_CONDITION and wishes.gke_boot_id not in (None, found.message)
+        if is_from_old_boot or found.reason.startswith(OWN_REASON_PREFIX):
+            changes.append({"type": kind, "$patch": "delete"})
+    return {"status": {"conditions": changes}} if changes else None
 
 
 def _label_changes(node: NodeView, wanted: dict[str, str]) -> dict[str, str | None]:
