@@ -1,13 +1,36 @@
-"""Feeds the health rules, stores their verdicts and tells the cluster."""
+"""Feeds the health machine, and passes on its verdicts: to the kubelet first, then to the rest."""
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from gpulet.agent.health_news import HealthNews
+from gpulet.agent.health_saver import HealthSaver
 from gpulet.agent.snapshot import Snapshot
-from gpulet.model.cluster import Condition, Event, NodeView
-from gpulet.model.hardware import XidEvent
-from gpulet.model.health import Action, Fault, GpuHealth, Observation
-from gpulet.policy import xids
+from gpulet.errors import GpuletError, InputError
+from gpulet.model.cluster import Event, HealthWishes, NodeView
+from gpulet.model.hardware import Gpu, XidEvent
+from gpulet.model.health import Action, GpuHealth, Observation
+from gpulet.policy.health import report
+from gpulet.policy.health.inputs import inputs_of, select, xid_input
+from gpulet.policy.health.machine import step
+from gpulet.policy.health.report import CLEAR_ANNOTATION, DISABLE_ANNOTATION
+from gpulet.policy.health.state import Cleared, Input, Moment, State, Switch, Switched
+from gpulet.policy.health.xids import Checks
+from gpulet.store.health import Ledger
+from gpulet.system.logs import Notice
+
+log = logging.getLogger(__name__)
+
+FRESH_PROBE_SECONDS = 4
+COMMANDS: dict[Action, Input] = {
+    Action.DISABLE: Switched(Switch.COMMAND, disabled=True),
+    Action.ENABLE: Switched(Switch.COMMAND, disabled=False),
+    Action.CLEAR: Cleared(),
+}
 
 
 class HealthKeeper:
@@ -19,28 +42,152 @@ class HealthKeeper:
         on_change: Callable[[], None],
         record: Callable[[Event], None],
     ) -> None:
-        self._on_change = on_change
-        self._xids: dict[str, str] = {}
-        self._unreachable: dict[str, str] = {}
-        self.problem: str | None = None
-        self.condition: Condition | None = None
+        self._snapshot, self._on_change, self._record = snapshot, on_change, record
+        self._news = HealthNews(snapshot, record)
+        self._saver = HealthSaver(state_dir, self._ledger)
+        self.states = {uuid: State(each) for uuid, each in self._saver.saved.gpus.items()}
+        self._clear_request = self._saver.saved.clear_request
+        self._observation: Observation | None = None
+        self._observed = asyncio.Event()
+        self._gpus: dict[str, Gpu] = {}
+        self._early_xids: list[XidEvent] = []
+        self._annotations: dict[str, str] | None = None
+        self._annotation_problem: str | None = None
+        self._published: object = None
+        self._skipped_notice = Notice(log)
+
+    @property
+    def checks(self) -> Checks:
+        return Checks.of(self._snapshot().settings)
 
     @property
     def health(self) -> dict[str, GpuHealth]:
-        causes = self._unreachable | self._xids
-        return {uuid: GpuHealth(Fault("xid", cause, "", 0)) for uuid, cause in causes.items()}
+        """Also of each GPU that has vanished since the node booted."""
+        boot_id, checks = self._observation and self._observation.boot_id, self.checks
+        return {
+            uuid: report.health_of(uuid, self._gpus.get(uuid), state, checks)
+            for uuid, state in self.states.items()
+            if uuid in self._gpus or (self._observation and state.record.boot_id == boot_id)
+        }
+
+    @property
+    def wishes(self) -> HealthWishes:
+        return self._wishes(self.health)
+
+    @property
+    def problem(self) -> str | None:
+        return "; ".join(filter(None, [self._saver.problem, self._annotation_problem])) or None
 
     def observe(self, observation: Observation) -> None:
-        self._unreachable = observation.inventory.unreachable
+        self._observation = observation
+        self._gpus = {gpu.uuid: gpu for gpu in observation.inventory.gpus}
+        inputs = list(inputs_of(observation))
+        if self._gpus:
+            early, self._early_xids = self._early_xids, []
+            inputs += [(each.uuid, xid_input(each, self._gpus.get(each.uuid))) for each in early]
+        self.apply([*inputs, *self._read_annotations()])
+        if skipped := ", ".join(self.checks.skipped):
+            self._skipped_notice.report(f"the health check settings skip {skipped}: not an XID")
+        self._observed.set()
+        self._observed.clear()
 
     def on_xid(self, event: XidEvent) -> None:
-        if xids.is_fatal(event.code):
-            self._xids[event.uuid] = f"XID {event.code}"
-            self._on_change()
+        if self._gpus:
+            self.apply([(event.uuid, xid_input(event, self._gpus.get(event.uuid)))])
+        else:  # Before the boot is known, it would pass for a fault that a reboot has cured.
+            self._early_xids.append(event)
 
-    def on_node(self, node: NodeView) -> None: ...
+    def on_node(self, node: NodeView) -> None:
+        self._annotations = node.annotations
+        self.apply(self._read_annotations())
+
+    def apply(self, inputs: Iterable[tuple[str, Input]]) -> None:
+        checks, now = self.checks, Moment(time.time(), time.monotonic())
+        notes = []
+        for uuid, event in inputs:
+            self.states[uuid], new = step(self.states.get(uuid, State()), event, checks, now)
+            notes += [(uuid, note) for note in new]
+        health = self.health
+        faults = [report.faults_of(uuid, each) for uuid, each in health.items()]
+        if (outcome := (faults, self._wishes(health))) != self._published:
+            self._published = outcome
+            self._on_change()
+        self._news.tell_faults(health, self._gpus)
+        for uuid, note in notes:
+            self._news.tell(uuid, self._gpus.get(uuid), note)
+        if self._ledger() != self._saver.saved:
+            self._saver.expect_change()
+
+    async def next_observation(self) -> None:
+        await self._observed.wait()
 
     async def command(self, action: Action, gpu: str) -> str:
-        return ""
+        if not self.health:
+            raise GpuletError("the agent has found no GPU yet; see `gpulet status`")
+        uuids, unknown = self._select(gpu)
+        if unknown or not uuids:
+            raise InputError(_no_such_gpu(unknown or [gpu]))
+        if action is Action.CLEAR and any(self.states[uuid].watch.findings for uuid in uuids):
+            with contextlib.suppress(TimeoutError):  # The last probe may predate the cure.
+                await asyncio.wait_for(self.next_observation(), FRESH_PROBE_SECONDS)
+        self.apply((uuid, COMMANDS[action]) for uuid in uuids)
+        health = self.health
+        lines = [report.standing(uuid, self._gpus.get(uuid), health[uuid]) for uuid in uuids]
+        if not await self._saver.flush():
+            lines.append(f"This is not stored yet: {self._saver.problem or 'the disk is slow'}")
+        if not all(report.has_obeyed(action, health[uuid]) for uuid in uuids):
+            raise GpuletError(". ".join(lines))
+        return "\n".join(lines)
 
-    async def run(self) -> None: ...
+    async def run(self) -> None:
+        await self._saver.run()
+
+    def _ledger(self) -> Ledger:
+        records = {uuid: state.record for uuid, state in self.states.items()}
+        return Ledger(1, records, self._clear_request)
+
+    def _wishes(self, health: dict[str, GpuHealth]) -> HealthWishes:
+        if self._observation is None:
+            return HealthWishes()
+        now, inventory = self._snapshot(), self._observation.inventory
+        kind, excluded = now.settings.condition_type, now.provision.plan.excluded
+        gke_boot_id = self._observation.boot_id if now.settings.gke else None
+        conditions = [
+            report.node_condition(kind, inventory, health, excluded),
+            report.gke_condition(health.values(), gke_boot_id) if gke_boot_id else None,
+        ]
+        obeyed = {} if self._clear_request is None else {CLEAR_ANNOTATION: self._clear_request}
+        return HealthWishes(tuple(filter(None, conditions)), gke_boot_id, obeyed)
+
+    def _select(self, names: str) -> tuple[list[str], list[str]]:
+        return select(names, self._gpus.values(), self.health)
+
+    def _read_annotations(self) -> list[tuple[str, Input]]:
+        """Until the Node has been seen, what it last said stands."""
+        if self._annotations is None or not self._gpus:
+            return []
+        disabled, unknown = self._select(self._annotations.get(DISABLE_ANNOTATION, ""))
+        problem = f"{DISABLE_ANNOTATION}: {_no_such_gpu(unknown)}" if unknown else None
+        if problem and problem != self._annotation_problem:
+            self._complain(problem)
+        self._annotation_problem = problem
+        inputs: list[tuple[str, Input]] = [
+            (uuid, Switched(Switch.ANNOTATION, uuid in disabled))
+            for uuid in self._gpus.keys() | self.health.keys()
+        ]
+
+        earlier, self._clear_request = self._clear_request, self._annotations.get(CLEAR_ANNOTATION)
+        if self._clear_request not in (None, earlier):
+            cleared, unknown = self._select(self._annotations[CLEAR_ANNOTATION])
+            inputs += [(uuid, Cleared()) for uuid in cleared]
+            if unknown:
+                self._complain(f"{CLEAR_ANNOTATION}: {_no_such_gpu(unknown)}")
+        return inputs
+
+    def _complain(self, message: str) -> None:
+        log.warning("%s", message)
+        self._record(Event("InvalidAnnotation", message))
+
+
+def _no_such_gpu(names: list[str]) -> str:
+    return f"there is no GPU {names[0][:100]!r}; give an index, a UUID or a PCI address"

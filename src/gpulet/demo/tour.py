@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from urllib.parse import unquote
 
+from gpulet.config.settings import Settings
 from gpulet.demo.rig import Rig, open_rig
 from gpulet.errors import GpuletError
 from gpulet.kubelet.stand_in import Admission, Unschedulable
@@ -12,6 +13,7 @@ from gpulet.model.status import Status
 
 PROFILE = "a100x8"
 GPU_COUNT = 8
+PROBATION_SECONDS = 0
 
 
 async def tour(show_status: Callable[[Status], None]) -> None:
@@ -21,7 +23,7 @@ async def tour(show_status: Callable[[Status], None]) -> None:
             show_status(await rig.status())
             await _admit_pods(rig)
             await _restart_kubelet(rig)
-            await _fail_gpu(rig)
+            await _recover_gpu(rig, await _fail_gpu(rig))
         except TimeoutError:
             raise GpuletError(f"the agent did not respond in time: {rig.log()}") from None
     print("\nNext: `gpulet agent --simulate h100x8` gives a real cluster's node the same GPUs.")
@@ -37,10 +39,14 @@ async def _timed_until_healthy(rig: Rig, count: int) -> str:
     return f"{(time.perf_counter() - started) * 1000:.0f} ms"
 
 
+def _start_agent(rig: Rig) -> None:
+    rig.start_agent("--simulate", PROFILE, f"--probation-seconds={PROBATION_SECONDS}")
+
+
 async def _start(rig: Rig) -> None:
     _step("The real agent starts on a simulated node, beside a stand-in kubelet")
     await rig.kubelet.start()
-    rig.start_agent("--simulate", PROFILE)
+    _start_agent(rig)
     print(f"The kubelet has its GPUs after {await _timed_until_healthy(rig, GPU_COUNT)}.\n")
 
 
@@ -79,11 +85,30 @@ async def _restart_kubelet(rig: Rig) -> None:
     print(f"The agent has registered again after {await _timed_until_healthy(rig, GPU_COUNT)}.")
 
 
-async def _fail_gpu(rig: Rig) -> None:
+async def _fail_gpu(rig: Rig) -> int:
     taken = {uuid for pod in rig.kubelet.pods.values() for uuid in pod.device_ids}
     spare = next(gpu for gpu in (await rig.status()).gpus if gpu.uuid not in taken)
-    _step(f"GPU {spare.index}, the last free one, falls off the bus (XID 79)")
-    rig.node.raise_xid(str(spare.index), 79)
+    _step(f"GPU {spare.index}, the last free one, has a memory error (XID 48)")
+    rig.node.raise_xid(str(spare.index), 48)
     delay = await _timed_until_healthy(rig, GPU_COUNT - 1)
     print(f"The kubelet knows after {delay}: {(await rig.status()).summary}.")
+    rig.agents[-1].kill()
+    await rig.kubelet.until(lambda: not rig.kubelet.healthy())
+    _start_agent(rig)
+    await _timed_until_healthy(rig, GPU_COUNT - 1)
+    print(f"The agent is killed, and the next remembers: {(await rig.status()).summary}.")
+    await _admit(rig, "inference", 1)
+    return spare.index
+
+
+async def _recover_gpu(rig: Rig, index: int) -> None:
+    _step(f"GPU {index} is reset, and the agent sees the evidence")
+    usual = Settings().probation_seconds
+    print(f"(The demo has cut the probation from {usual} s to {PROBATION_SECONDS} s.)")
+    rig.node.reset_gpu(str(index))
+    delay = await _timed_until_healthy(rig, GPU_COUNT)
+    status = await rig.status()
+    print(f"The kubelet knows after {delay}: {status.summary}. The GPU's history:")
+    for record in status.gpus[index].health.history:
+        print(f"  {record.text}")
     await _admit(rig, "inference", 1)

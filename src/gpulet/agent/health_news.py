@@ -1,0 +1,59 @@
+"""Tells the log, the Node and the pods that hold a GPU what has happened to it."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+
+from gpulet.agent.snapshot import Snapshot
+from gpulet.model.cluster import Event, PodName
+from gpulet.model.hardware import Gpu
+from gpulet.model.health import GpuHealth
+from gpulet.policy.health import report
+from gpulet.policy.health.machine import FAULT
+from gpulet.policy.health.state import Note
+
+log = logging.getLogger(__name__)
+
+
+class HealthNews:
+    def __init__(self, snapshot: Callable[[], Snapshot], record: Callable[[Event], None]) -> None:
+        self._snapshot, self._record = snapshot, record
+        self._told: set[tuple[PodName | None, str, str]] = set()
+
+    def tell(self, uuid: str, gpu: Gpu | None, note: Note) -> None:
+        text = f"{report.name_of(uuid, gpu)}: {note.text}"
+        if note.is_history:
+            log.log(logging.WARNING if note.warning else logging.INFO, "%s", text)
+        if note.xid is not None and self._snapshot().settings.gke:
+            self._record(report.gke_event(note.xid))
+        if note.reason != FAULT:
+            for pod in self._audience(uuid, note.devices or (uuid,)):
+                self._record(Event(note.reason, text, note.warning, pod))
+
+    def tell_faults(self, health: Mapping[str, GpuHealth], gpus: Mapping[str, Gpu]) -> None:
+        """Each once, to whoever has not heard: a holder may be learnt of after the fault."""
+        events = dict(self._fault_events(health, gpus))
+        for key, event in events.items():
+            if key not in self._told:
+                self._record(event)
+        self._told = set(events)
+
+    def _fault_events(
+        self, health: Mapping[str, GpuHealth], gpus: Mapping[str, Gpu]
+    ) -> Iterator[tuple[tuple[PodName | None, str, str], Event]]:
+        for uuid, each in health.items():
+            for device, fault in report.faults_of(uuid, each).items():
+                if fault.reason != report.DISABLED:
+                    text = report.fault_text(uuid, gpus.get(uuid), device, fault)
+                    for pod in self._audience(uuid, (device,)):
+                        yield (pod, device, fault.cause), Event(FAULT, text, pod=pod)
+
+    def _audience(self, uuid: str, devices: tuple[str, ...]) -> list[PodName | None]:
+        """`None` stands for the Node."""
+        pods = (
+            PodName(held.holding.namespace, held.holding.pod)
+            for held in self._snapshot().held
+            if held.holding.namespace
+            and held.holding.pod
+            and any(held.overlaps(uuid, device) for device in devices)
+        )
+        return [None, *dict.fromkeys(pods)]

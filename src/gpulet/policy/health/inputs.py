@@ -1,0 +1,55 @@
+"""Turns what the monitor and the operator say into the machine's inputs, GPU by GPU."""
+
+from collections.abc import Collection, Iterator
+
+from gpulet.model.hardware import Gpu, XidEvent
+from gpulet.model.health import Observation
+from gpulet.policy.health.state import Answered, Booted, Input, Silent, Unwatched, Xid
+from gpulet.policy.selectors import selects
+
+
+def inputs_of(observation: Observation) -> Iterator[tuple[str, Input]]:
+    inventory = observation.inventory
+    for gpu in inventory.gpus:
+        uuid = gpu.uuid
+        if observation.boot_id:
+            yield uuid, Booted(observation.boot_id)
+        if uuid in inventory.unreachable:
+            yield uuid, Silent(inventory.unreachable[uuid], observation.error_codes.get(uuid))
+        elif uuid in observation.signals:
+            yield uuid, Answered(observation.signals[uuid])
+        else:
+            yield uuid, Unwatched()
+    # After the probes, which tell whether the driver has a recovery action to follow.
+    gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+    for logged in observation.logged_xids:
+        event = logged.event
+        yield event.uuid, xid_input(event, gpus.get(event.uuid), logged.sequence)
+
+
+def xid_input(event: XidEvent, gpu: Gpu | None, sequence: int | None = None) -> Xid:
+    """An event that names no MIG device, or an unknown one, is about the whole GPU."""
+    is_named = (event.gpu_instance_id, event.compute_instance_id) != (None, None)
+    devices = tuple(
+        device.uuid
+        for device in (gpu.mig.devices if is_named and gpu and gpu.mig else ())
+        if event.gpu_instance_id in (None, device.gpu_instance_id)
+        and event.compute_instance_id in (None, device.compute_instance_id)
+    )
+    return Xid(event.code, devices, sequence)
+
+
+def select(
+    names: str, gpus: Collection[Gpu], known: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """The UUIDs that a comma-separated list names, and the entries that name nothing.
+
+    A GPU that has vanished is still `known`, by its UUID.
+    """
+    chosen, unknown = [], []
+    for name in filter(None, map(str.strip, names.split(","))):
+        found = [gpu.uuid for gpu in gpus if name == "all" or selects(name, gpu)]
+        found += [uuid for uuid in known if name.lower() in ("all", uuid.lower())]
+        chosen += found
+        unknown += [] if found else [name]
+    return list(dict.fromkeys(chosen)), unknown

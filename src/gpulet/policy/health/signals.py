@@ -1,0 +1,106 @@
+"""What one probe of a GPU says: faults that withdraw it, and warnings that do not."""
+
+from msgspec.structs import replace
+
+from gpulet.model.health import Signals
+from gpulet.policy.health.state import Finding, Need, Silent, Watch
+
+UNREACHABLE = "unreachable"
+GPU_IS_LOST, RESET_REQUIRED = 15, 16
+FABRIC_ABSENT, FABRIC_COMPLETED = 0, 3
+RETIRED_PAGE_LIMIT = 60
+SLOWDOWNS = {
+    0x8: "slowed down by its hardware",
+    0x20 | 0x40: "slowed down by heat",
+    0x80: "slowed down by the power brake",
+}
+NVLINK_WARNING_SECONDS = 600
+
+RECOVERY_ACTIONS = {
+    1: ("a GPU reset", Need.RESET),
+    2: ("a reboot", Need.REBOOT),
+    3: ("its peer-to-peer traffic to be drained", Need.PATIENCE),
+    4: ("a drain and a reset", Need.RESET),
+    5: ("its IMEX domain to be recovered", Need.PATIENCE),
+    6: ("a bus reset", Need.RESET),
+    7: ("a system reboot", Need.REBOOT),
+}
+# By the name of the signal that is true while they last.
+FLAGS = {
+    name: Finding(name, "Memory", cause, need, ends_with_cure=need is Need.RESET)
+    for name, cause, need in [
+        ("sram_threshold_exceeded", "its SRAM errors are over the threshold", Need.HARDWARE),
+        ("remap_failed", "a row of its memory could not be remapped", Need.HARDWARE),
+        ("unrepairable_memory", "its memory cannot be repaired", Need.HARDWARE),
+        ("retirement_pending", "a page of its memory is waiting to be retired", Need.RESET),
+        ("repair_pending", "a repair of its memory is pending", Need.RESET),
+    ]
+}
+ECC_ROSE = Finding("ecc", "Ecc", "an uncorrected ECC error", Need.RESET)
+REMAP_DUE = Finding("remap", "Memory", "a row of its memory is waiting to be remapped", Need.RESET)
+
+
+def silence(probe: Silent) -> Finding:
+    need = Need.RESET if probe.error_code == RESET_REQUIRED else Need.REBOOT
+    # Any other error can pass by itself, so its end says nothing of a reset.
+    is_grave = probe.error_code in (None, GPU_IS_LOST, RESET_REQUIRED)
+    remedy = "reboot the node unless it answers again" if need is Need.REBOOT else None
+    return Finding(UNREACHABLE, "Unreachable", probe.cause, need, remedy, ends_with_cure=is_grave)
+
+
+def readings(signals: Signals) -> dict[str, Finding | None]:
+    """By key: a fault, or `None` for a signal that reads well. One that is lacking is left out."""
+    found: dict[str, Finding | None] = {UNREACHABLE: None}
+    for name, finding in FLAGS.items():
+        if (flag := getattr(signals, name)) is not None:
+            found[name] = finding if flag else None
+    if signals.recovery_action is not None:
+        found["recovery_action"] = _recovery(signals.recovery_action)
+    if signals.retired_pages is not None and signals.retired_pages >= RETIRED_PAGE_LIMIT:
+        cause = f"{signals.retired_pages} pages of its memory are retired"
+        found["retired_pages"] = Finding("retired_pages", "Memory", cause, Need.HARDWARE)
+    if signals.fabric_state is not None:
+        found["fabric"] = _fabric(signals.fabric_state, signals.fabric_status)
+    return found
+
+
+def with_warnings(watch: Watch, signals: Signals, now: float) -> Watch:
+    errors, rose_at = signals.nvlink_errors, watch.nvlink_errors_rose_at
+    if errors is None:
+        errors = watch.nvlink_errors
+    elif watch.nvlink_errors is not None and errors > watch.nvlink_errors:
+        rose_at = now
+    most = max(watch.most_nvlinks, signals.nvlinks_up or 0)
+
+    reasons = signals.clock_event_reasons or 0
+    warnings = [text for bits, text in SLOWDOWNS.items() if reasons & bits]
+    if signals.remap_pending:
+        warnings.append(f"{REMAP_DUE.cause}; reset it when it is idle")
+    if signals.nvlinks_up is not None and signals.nvlinks_up < most:
+        warnings.append(f"only {signals.nvlinks_up} of its {most} NVLinks are up")
+    if rose_at is not None and now - rose_at < NVLINK_WARNING_SECONDS:
+        warnings.append("its NVLink errors are rising")
+    return replace(
+        watch,
+        warnings=tuple(warnings),
+        most_nvlinks=most,
+        nvlink_errors=errors,
+        nvlink_errors_rose_at=rose_at,
+    )
+
+
+def _recovery(action: int) -> Finding | None:
+    if action == 0:
+        return None
+    wish, need = RECOVERY_ACTIONS.get(action, (f"recovery action {action}", Need.PATIENCE))
+    cause = f"the driver asks for {wish}"
+    return Finding("recovery_action", "RecoveryAction", cause, need, ends_with_cure=True)
+
+
+def _fabric(state: int, status: int | None) -> Finding | None:
+    if state == FABRIC_ABSENT or (state == FABRIC_COMPLETED and not status):
+        return None
+    cause = "it has not joined the NVLink fabric yet"
+    if state == FABRIC_COMPLETED:
+        cause = f"it failed to join the NVLink fabric (status {status})"
+    return Finding("fabric", "Fabric", cause, Need.PATIENCE, "check Fabric Manager on the host")

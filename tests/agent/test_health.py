@@ -1,0 +1,230 @@
+"""A real agent, a simulated node and a stand-in API server."""
+
+import json
+
+import pytest
+
+from gpulet.sim.state import Fault
+from tests.api_server import ApiServer
+from tests.support import eventually, gpulet, healthy, serving, status_when, write_config
+
+NODE = "nodes/gpu-1"
+QUICK = "--probation-seconds=0"
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ApiServer(tmp_path) as server:
+        server.put(NODE)
+        server.flags = (f"--kubeconfig={server.kubeconfig}", "--node-name=gpu-1")
+        yield server
+
+
+async def condition(server, status, text="", kind="GPUHealthy"):
+    def matching():
+        found = server.conditions(NODE).get(kind, {})
+        return found.get("status") == status and text in found["message"] and found
+
+    return await eventually(matching)
+
+
+async def event(server, reason, subject="gpu-1"):
+    def matching():
+        about = (each for each in server.events() if each["involvedObject"]["name"] == subject)
+        return next((each for each in about if each["reason"] == reason), None)
+
+    return await eventually(matching)
+
+
+async def admit(rig, server, pod):
+    server.put(f"namespaces/default/pods/{pod}", {"spec": {"nodeName": "gpu-1"}})
+    (uuid,) = (await rig.kubelet.admit(pod, 1)).device_ids
+    await status_when(rig, lambda s: any(gpu.holders for gpu in s.gpus if gpu.uuid == uuid))
+    return uuid
+
+
+async def kill_agent(rig):
+    rig.agents[-1].kill()
+    await healthy(rig, 0)
+
+
+async def first_listing(rig, profile, *arguments):
+    rig.start_agent("--simulate", profile, *arguments)
+    await rig.kubelet.until(rig.kubelet.healthy, 25)
+    return rig.kubelet.healthy()
+
+
+def command(rig, *words):
+    return gpulet("gpu", *words, env={"GPULET_STATE_DIR": str(rig.state_dir)})
+
+
+def annotate(server, name, value):
+    server.put(NODE, {"metadata": {"annotations": {f"gpulet.io/{name}": value}}})
+
+
+async def test_a_fault_is_told_outlasts_a_kill_and_ends_with_a_reset(rig, server):
+    await serving(rig, "h100x8", 8, QUICK, *server.flags)
+    await condition(server, "True")
+    uuid, _ = await admit(rig, server, "job"), await admit(rig, server, "bystander")
+    rig.node.raise_xid(uuid, 31)
+    assert "XID 31" in (await event(server, "GPUXid", "job"))["message"]
+    rig.node.raise_xid(uuid, 48)
+    ill = await condition(server, "False", f"({uuid}): XID 48")
+    assert "reset the GPU" in ill["message"]
+    await event(server, "GPUFault", "job")
+
+    await kill_agent(rig)
+    assert uuid not in await first_listing(rig, "h100x8", QUICK, *server.flags)
+    (gpu,) = (gpu for gpu in (await rig.status()).gpus if gpu.uuid == uuid)
+    assert gpu.health.xid_counts == {31: 1, 48: 1}
+    assert await condition(server, "False") == ill
+
+    rig.node.reset_gpu(uuid)
+    await healthy(rig, 8)
+    await condition(server, "True")
+    await event(server, "GPURecovered", "job")
+    assert server.count("patch", f"{NODE}/status") == 3
+    assert all(each["involvedObject"]["name"] != "bystander" for each in server.events())
+
+
+async def test_faults_from_before_the_agent_count_and_a_cleared_one_is_not_replayed(rig):
+    await serving(rig, "t4x4", 4)
+    ids = rig.kubelet.healthy()
+    await kill_agent(rig)
+    rig.node.set_signal("0", "recovery_action", None)
+    rig.node.raise_xid("0", 119)
+    rig.node.set_signal("1", "retired_pages", 60)
+    assert await first_listing(rig, "t4x4") == ids[2:]
+
+    assert command(rig, "clear", "0").stdout.endswith("is in service\n")
+    refusal = command(rig, "clear", "1")
+    assert refusal.returncode == 1 and "60 pages" in refusal.stderr
+    assert command(rig, "clear", "9").returncode == 2
+    await kill_agent(rig)
+    assert await first_listing(rig, "t4x4") == [ids[0], *ids[2:]]
+
+
+async def test_a_lost_gpu_returns_when_it_answers_and_another_after_a_reboot(rig):
+    await serving(rig, "t4x4", 4, QUICK)
+    rig.node.inject("0", Fault.LOST)
+    rig.node.set_signal("1", "recovery_action", None)
+    rig.node.raise_xid("1", 79)
+    await healthy(rig, 2)
+    rig.node.clear("0")
+    await healthy(rig, 3)
+    await kill_agent(rig)
+    rig.node.reboot()
+    await serving(rig, "t4x4", 4, QUICK)
+
+
+async def test_an_xid_takes_the_mig_device_that_it_names_or_the_whole_gpu(rig):
+    rig.start_agent("--simulate", "a100-mig", "--mig-strategy=mixed", "--critical-xids=94")
+    await status_when(rig, lambda status: status.ready)
+    state = rig.node.state()
+    uuid, mig = next((uuid, mig) for uuid, mig in state.mig.items() if len(mig.devices()) > 1)
+
+    async def withheld_when(text):
+        status = await status_when(rig, lambda s: any(text in str(d.withheld) for d in s.devices))
+        return [device.id for device in status.devices if device.withheld]
+
+    instance, device = mig.devices()[1]
+    rig.node.raise_xid(uuid, 94, gpu_instance_id=instance.id)
+    assert await withheld_when("XID 94") == [device.uuid]
+    rig.node.raise_xid(uuid, 95, gpu_instance_id=instance.id)
+    assert len(await withheld_when("XID 95")) == len(mig.devices())
+
+
+async def test_the_command_and_the_annotation_each_keep_a_gpu_disabled(rig, server):
+    await serving(rig, "t4x4", 4, *server.flags)
+    ids = rig.kubelet.healthy()
+    assert command(rig, "disable", "0,1").returncode == 0
+    annotate(server, "disabled-gpus", f"1, {ids[2]}, 7")
+    assert await healthy(rig, 1) == ids[3:]
+    await condition(server, "True", "disabled by annotation")
+    assert "no GPU '7'" in (await event(server, "InvalidAnnotation"))["message"]
+    refusal = command(rig, "enable", "all")
+    assert refusal.returncode == 1 and "gpulet.io/disabled-gpus" in refusal.stderr
+
+    server.stop()
+    await kill_agent(rig)
+    assert await first_listing(rig, "t4x4", *server.flags) == [ids[0], ids[3]]
+    annotate(server, "disabled-gpus", None)
+    server.start()
+    await healthy(rig, 4)
+
+
+async def test_the_clear_annotation_acts_once_and_is_removed(rig, server):
+    await serving(rig, "t4x4", 4, *server.flags)
+    server.intercept = lambda verb, path: 403 if (verb, path) == ("patch", NODE) else None
+    rig.node.raise_xid("0", 54)
+    await healthy(rig, 3)
+    annotate(server, "clear-gpus", "0")
+    await healthy(rig, 4)
+    rig.node.raise_xid("0", 54)
+    await healthy(rig, 3)
+    server.intercept = lambda verb, path: None
+    await eventually(lambda: not server.get(NODE)["metadata"].get("annotations"))
+    assert len(rig.kubelet.healthy()) == 3
+    annotate(server, "clear-gpus", "0")
+    await healthy(rig, 4)
+
+
+async def test_a_disk_that_fails_costs_no_verdict_and_is_tried_again(rig):
+    obstacle = rig.state_dir / ".health.json.spare"
+    obstacle.mkdir(parents=True)
+    await serving(rig, "t4x4", 4)
+    assert "not stored yet" in command(rig, "disable", "0").stdout
+    await healthy(rig, 3)
+    assert "cannot store" in (await rig.status()).problems[0]
+    obstacle.rmdir()
+    await status_when(rig, lambda status: not status.problems)
+    await kill_agent(rig)
+    assert len(await first_listing(rig, "t4x4")) == 3
+
+
+async def test_a_damaged_file_is_reported_and_gpus_are_served(rig):
+    write_config(rig.state_dir / "health.json", "{")
+    await serving(rig, "t4x4", 4)
+    assert "health.json.unreadable-" in (await rig.status()).problems[0]
+
+
+async def test_settings_take_effect_on_reload(rig, server):
+    path = write_config(rig.folder / "config.yaml", {"version": "v1"})
+    await serving(rig, "t4x4", 4, f"--config-file={path}", *server.flags)
+    rig.node.inject("0", Fault.LOST)
+    await condition(server, "False")
+    health = {"disableChecks": "all", "conditionType": "AcceleratorReady"}
+    write_config(rig.folder / "config.yaml", {"health": health})
+    await healthy(rig, 4)
+    await condition(server, "True", kind="AcceleratorReady")
+    assert "GPUHealthy" not in server.conditions(NODE)
+    write_config(rig.folder / "config.yaml", {"health": {"conditionType": "Ready"}})
+    await status_when(rig, lambda status: "health.conditionType" in str(status.config.problem))
+
+
+async def test_the_condition_tells_of_a_driver_that_never_loads(rig, server):
+    rig.start_agent(f"--nvidia-driver-root={rig.folder}/none", *server.flags)
+    assert (await condition(server, "False"))["reason"] == "GpuletHasNoDriver"
+
+
+async def test_a_node_without_a_gpu_has_no_condition(rig, server):
+    stale = {"type": "GPUHealthy", "status": "True", "reason": "GpuletFoundNoFault"}
+    server.put(NODE, {"status": {"conditions": [stale]}})
+    rig.start_agent(*server.flags)
+    await eventually(lambda: not server.conditions(NODE))
+
+
+async def test_gke_s_condition_and_event_last_until_a_reboot(rig, server):
+    gke = ("--gke=true", f"--gpu-config={rig.folder}/none", f"--plugin-directory={rig.folder}/none")
+    await serving(rig, "t4x4", 4, *gke, *server.flags)
+    for code in (13, 63, 79):
+        rig.node.raise_xid("0", code)
+    await condition(server, "True", rig.node.state().boot_id, "XidCriticalError")
+    await eventually(lambda: '"79"' in server.conditions(NODE)["XidCriticalError"]["reason"])
+    found = server.conditions(NODE)["XidCriticalError"]
+    assert json.loads(found["reason"]) == {"63": True, "79": True}
+    first = await event(server, "XIDError")
+    assert first["message"].endswith("XID=13")
+    assert first["source"]["component"] == "nvidia-gpu-device-plugin"
+    rig.node.reboot()
+    await eventually(lambda: "XidCriticalError" not in server.conditions(NODE))
