@@ -14,7 +14,8 @@ def empty_folders(root):
     return {path for path in root.rglob("*") if path.is_dir() and not any(path.iterdir())}
 
 
-def test_restarted_container_gets_a_new_driver_that_dropped_a_library(cluster, agent):
+def test_restarted_container_gets_a_new_driver_that_dropped_a_library(cluster, start_agent):
+    agent = start_agent("--nri-socket=")
     pod = cluster.run_pod(image="debian-12", gpus=1)
     (gpu,) = pod.gpu_nodes()
     assert pod.load_libraries(CUDA, DROPPED) == {CUDA: "loaded, CUDA 13000", DROPPED: "loaded"}

@@ -20,9 +20,9 @@ SECURITY_CONTEXTS = {
 
 @pytest.fixture(scope="module", params=SECURITY_CONTEXTS)
 def pods_by_image(request):
-    """The tests only look, so they share these pods."""
+    """The tests only look, so they share these pods. NRI is off: the reply must be enough."""
     context = SECURITY_CONTEXTS[request.param]
-    with Cluster() as cluster, Agent(fresh_state_dir()) as agent:
+    with Cluster() as cluster, Agent(fresh_state_dir(), "--nri-socket=") as agent:
         agent.wait_until_ready()
         pods = {
             image: cluster.create_pod(image=image, gpus=1, securityContext=context)

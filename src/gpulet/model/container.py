@@ -69,7 +69,7 @@ class Cut(Value, frozen=True):
 
 class Adjustment(Value, frozen=True):
     edits: ContainerEdits = ContainerEdits()
-    """Each replaces what has its path or name. Nodes must be created with mode 0666."""
+    """Each replaces what has its path or name. Nodes get mode 0666; an empty annotation goes."""
     unmount: tuple[str, ...] = ()
     """Paths in the container, spelled as its mounts spell them."""
     cuts: tuple[Cut, ...] = ()

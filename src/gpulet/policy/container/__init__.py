@@ -68,16 +68,18 @@ def _grant_request(container: Container, trust: Trust, supply: Supply) -> Adjust
 def _grant_allocation(container: Container, allocation: Allocation, supply: Supply) -> Adjustment:
     parts = [part for part in supply.parts if part.uuid in allocation.uuids]
     can_deliver = supply.driver is not None and len(parts) == len(allocation.uuids)
-    runtime = allocation.runtime
-    is_delegated = bool(runtime and permitted_request(container, runtime).names)
     in_variable, mounted = names_in_variable(container.env), names_in_mounts(container)
+    own = _own_names(allocation, supply)
+    is_delegated = (runtime := allocation.runtime) and (
+        (runtime.variable_when_unprivileged and in_variable)
+        or (runtime.volume_mounts and not own.isdisjoint(mounted.values()))
+    )
     observes = allocation.is_observer and bool(in_variable)
     if observes and (is_delegated or not can_deliver):
         return Adjustment()
     if observes:
         parts += (part for name in in_variable for part in parts_named(name, supply))
 
-    own = _own_names(allocation, supply)
     foreign = {path: name for path, name in mounted.items() if name not in own}
     cuts = [Cut("mount", path, f"the request at {quoted(path)} {WAS_CUT}") for path in foreign]
     overreaches = not observes and not {*in_variable} <= {*own, DRIVER_ONLY}
@@ -85,7 +87,8 @@ def _grant_allocation(container: Container, allocation: Allocation, supply: Supp
         asked = f"{VISIBLE_DEVICES}={quoted(','.join(in_variable))}"
         cuts.append(Cut("variable", VISIBLE_DEVICES, f"{asked} {WAS_CUT}"))
 
-    if supply.driver and can_deliver and (parts or observes) and not is_delegated:
+    # A request that was cut is not handed on: NRI cannot always write a clean list of devices.
+    if supply.driver and can_deliver and (parts or observes) and (cuts or not is_delegated):
         wanted = _needs(supply.driver, parts, allocation.extras, supply)
         return replace(_deliver(container, wanted, parts, supply), cuts=tuple(cuts))
     # Whatever is left of the request is for NVIDIA's runtime, if there is one, to act on.

@@ -1,0 +1,110 @@
+"""Answers the NRI plugin's questions from memory and a few `stat` calls, waiting for no one."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import stat
+from collections.abc import Callable
+from pathlib import Path
+
+from gpulet.agent.snapshot import Snapshot
+from gpulet.cluster.api import Api, ApiError
+from gpulet.cluster.credentials import has_credentials
+from gpulet.cluster.pod_specs import asked_by_spec
+from gpulet.kubelet.checkpoint import CHECKPOINT, read_checkpoint
+from gpulet.model.cluster import Event, PodName
+from gpulet.model.container import Adjustment, Cut, Supply
+from gpulet.model.offers import Holding
+from gpulet.policy.container import decide
+from gpulet.policy.container.entitlement import allocation_of, nvidia_runtime_behind
+from gpulet.policy.container.supply import supply_of
+from gpulet.runtime.nri.plugin import Creation
+from gpulet.system.files import file_revision
+from gpulet.system.logs import Notice
+
+log = logging.getLogger(__name__)
+
+MAX_POD_NAMES = 4096
+MAX_WAITING_REPORTS = 256
+MAX_CUTS_REPORTED = 8
+ADVICE = "request GPUs in resources.limits, or list the namespace in observers.namespaces"
+
+
+class Finisher:
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], plugin_dir: Path, record: Callable[[Event], None]
+    ) -> None:
+        self.pod_names: dict[str, PodName] = {}
+        self._snapshot, self._plugin_dir, self._record = snapshot, plugin_dir, record
+        self._checkpoint_revision: object = None
+        self._holdings: dict[tuple[str | None, str | None], list[Holding]] = {}
+        self._supplied: Snapshot | None = None
+        self._supply = Supply()
+        self._seen_nodes: dict[str, str] = {}
+        self._unreported = asyncio.Queue[tuple[PodName, str, tuple[Cut, ...]]](MAX_WAITING_REPORTS)
+
+    def on_pod(self, uid: str, pod: PodName) -> None:
+        self.pod_names.pop(uid, None)
+        self.pod_names[uid] = pod
+        if len(self.pod_names) > MAX_POD_NAMES:
+            del self.pod_names[next(iter(self.pod_names))]
+
+    def adjust(self, creation: Creation) -> Adjustment:
+        now = self._snapshot()
+        allocation = allocation_of(
+            self._held_by(creation.pod_uid, creation.name),
+            now.inventory,
+            now.settings,
+            namespace=creation.pod.namespace,
+            runtime=nvidia_runtime_behind(creation.handler, now.runtime),
+        )
+        adjustment = decide(creation.container, allocation, self._supply_at(now))
+        if cuts := adjustment.cuts[:MAX_CUTS_REPORTED]:
+            with contextlib.suppress(asyncio.QueueFull):
+                self._unreported.put_nowait((creation.pod, creation.name, cuts))
+        return adjustment
+
+    def device_number(self, host_path: str) -> int | None:
+        """Read each time, since a module that is loaded again may get another major."""
+        seen = self._seen_nodes.get(host_path) or self._snapshot().situation.machine.seen(host_path)
+        if seen:
+            self._seen_nodes[host_path] = seen
+            with contextlib.suppress(OSError):
+                status = os.stat(seen)
+                return status.st_rdev if stat.S_ISCHR(status.st_mode) else None
+        return None
+
+    async def report_cuts(self) -> None:
+        """Every CUDA image asks for all GPUs, so only a pod's own request is worth an Event."""
+        kubeconfig = self._snapshot().settings.kubeconfig
+        api, notice = Api(kubeconfig) if has_credentials(kubeconfig) else None, Notice(log)
+        while True:
+            pod, container, cuts = await self._unreported.get()
+            for cut in cuts:
+                log.info("%s/%s, container %s: %s", pod.namespace, pod.name, container, cut.message)
+            try:
+                for cut in await asked_by_spec(api, pod, container, cuts) if api else ():
+                    message = f"container {container}: {cut.message}; {ADVICE}"
+                    self._record(Event("GPURequestCut", message, pod=pod))
+            except ApiError as error:
+                if error.status != 404:
+                    notice.report(f"no Event tells of a request that was cut: {error}")
+
+    def _held_by(self, pod_uid: str, container: str) -> list[Holding]:
+        """The kubelet writes its checkpoint at admission, before it creates any container."""
+        revision = file_revision(self._plugin_dir / CHECKPOINT)
+        if revision != self._checkpoint_revision:
+            self._checkpoint_revision, self._holdings = revision, {}
+            for holding in read_checkpoint(self._plugin_dir):
+                self._holdings.setdefault((holding.pod_uid, holding.container), []).append(holding)
+        return self._holdings.get((pod_uid, container), [])
+
+    def _supply_at(self, now: Snapshot) -> Supply:
+        if now is not self._supplied:
+            is_usable = not (now.inventory.driver_problem or now.provision.problem)
+            self._supply = supply_of(now.inventory, now.provision.mounts if is_usable else None)
+            if not self._supplied or now.situation.machine != self._supplied.situation.machine:
+                self._seen_nodes = {}
+            self._supplied = now
+        return self._supply

@@ -1,0 +1,49 @@
+"""Tells what a pod's own spec asks for from what its image does."""
+
+import msgspec
+
+from gpulet.cluster.api import Api, Request, api_path, decode
+from gpulet.model.cluster import PodName
+from gpulet.model.container import Cut
+
+
+class _Variable(msgspec.Struct):
+    name: str
+
+
+class _Mount(msgspec.Struct):
+    mountPath: str
+
+
+class _Container(msgspec.Struct):
+    name: str
+    env: list[_Variable] = []
+    volumeMounts: list[_Mount] = []
+
+
+class _Spec(msgspec.Struct):
+    containers: list[_Container] = []
+    initContainers: list[_Container] = []
+    ephemeralContainers: list[_Container] = []
+
+
+class _Metadata(msgspec.Struct):
+    annotations: dict[str, str] = {}
+
+
+class _Pod(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec
+
+
+async def asked_by_spec(api: Api, pod: PodName, container: str, cuts: tuple[Cut, ...]) -> list[Cut]:
+    """A variable from `envFrom` is not found, since that would take reading Secrets."""
+    path = api_path("namespaces", pod.namespace, "pods", pod.name)
+    found = decode(await api.send(Request("GET", path)), _Pod)
+    spec = found.spec
+    asked = {("annotation", key) for key in found.metadata.annotations}
+    for each in (*spec.containers, *spec.initContainers, *spec.ephemeralContainers):
+        if each.name == container:
+            asked.update(("variable", variable.name) for variable in each.env)
+            asked.update(("mount", mount.mountPath.lstrip("/")) for mount in each.volumeMounts)
+    return [cut for cut in cuts if (cut.form, cut.key.lstrip("/")) in asked]

@@ -1,0 +1,1 @@
+"""A plugin for the Node Resource Interface of containerd and CRI-O."""

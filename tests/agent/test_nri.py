@@ -1,0 +1,141 @@
+"""A real agent between a stand-in kubelet and a stand-in runtime."""
+
+import asyncio
+import json
+import socket
+
+import pytest
+
+from gpulet.kubelet.checkpoint import CHECKPOINT
+from gpulet.runtime.nri import api_pb2 as api
+from gpulet.runtime.nri.stand_in import StandInRuntime
+from tests.api_server import ApiServer
+from tests.support import eventually, needs_root, serving, status_when
+
+pytestmark = pytest.mark.anyio
+
+VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+ALL = f"{VISIBLE}=all"
+
+
+@pytest.fixture
+async def runtime(rig):
+    """Behind an absolute link, as on most hosts."""
+    (rig.folder / "var").mkdir()
+    (rig.folder / "var/run").symlink_to("/run")
+    runtime = StandInRuntime(rig.folder / "run/nri/nri.sock")
+    await runtime.start()
+    yield runtime
+    runtime.stop()
+
+
+def creation(*env, pod="a", name="main", namespace="default"):
+    return api.CreateContainerRequest(
+        pod=api.PodSandbox(name=pod, uid=f"uid-{pod}", namespace=namespace),
+        container=api.Container(name=name, env=env),
+    )
+
+
+def record_allocation(rig, *ids):
+    entry = {
+        "PodUID": "uid-a",
+        "ContainerName": "main",
+        "ResourceName": "nvidia.com/gpu",
+        "DeviceIDs": {"-1": ids},
+    }
+    checkpoint = rig.kubelet.socket.with_name(CHECKPOINT)
+    checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}}))
+
+
+def variables(adjustment):
+    return {each.key: each.value for each in adjustment.env if not each.key.startswith("-")}
+
+
+def gpu_nodes(adjustment):
+    return [d for d in adjustment.linux.devices if d.path.removeprefix("/dev/nvidia").isdigit()]
+
+
+@needs_root
+async def test_only_the_container_in_the_checkpoint_gets_a_gpu(rig, runtime):
+    await serving(rig, "t4x4", 4)
+    connection = await runtime.accept()
+    assert not gpu_nodes(await connection.create(creation(ALL)))
+
+    record_allocation(rig, rig.kubelet.healthy()[2])
+    holder = await connection.create(creation(ALL))
+
+    (node,) = gpu_nodes(holder)
+    assert (node.type, node.path) == ("c", f"/dev/nvidia{node.minor}")
+    assert variables(holder)["LD_LIBRARY_PATH"] == "/usr/local/nvidia/lib64"
+    for stranger in (creation(ALL, name="sidecar"), creation(ALL, pod="b")):
+        adjustment = await connection.create(stranger)
+        assert variables(adjustment) == {VISIBLE: "void"}
+        assert not adjustment.mounts and not adjustment.linux.devices
+
+
+async def test_variable_that_is_set_twice_is_overruled_by_a_last_entry(rig, runtime):
+    await serving(rig, "t4x4", 4)
+    connection = await runtime.accept()
+
+    adjustment = await connection.create(creation(f"{VISIBLE}=void", ALL))
+
+    last = adjustment.env[-1]
+    assert f"{last.key}={last.value}" == f"{VISIBLE}=void,="
+
+
+async def test_large_synchronize_then_reconnection(rig, runtime):
+    await serving(rig, "t4x4", 4)
+    pods = [api.PodSandbox(uid=str(n), name="p" * 200) for n in range(5000)]
+    await runtime.accept([api.SynchronizeRequest(pods=pods, more=True)] * 2)
+    await status_when(rig, lambda status: status.nri == "connected to stand-in 1")
+
+    runtime.stop()
+    await status_when(rig, lambda status: status.nri.startswith("reconnecting"))
+    await runtime.start()
+
+    connection = await runtime.accept()
+    assert variables(await connection.create(creation(ALL))) == {VISIBLE: "void"}
+
+
+async def test_plugin_is_off_while_a_rival_serves_the_gpus(rig, runtime):
+    await serving(rig, "t4x4", 4)
+    connection = await runtime.accept()
+
+    with socket.socket(socket.AF_UNIX) as rival:
+        rival.bind(str(rig.kubelet.socket.with_name("nvidia-gpu.sock")))
+        rival.listen(1000)
+        with pytest.raises(EOFError):
+            await asyncio.wait_for(connection.wire.receive(), 15)
+        assert (await rig.status()).nri == "off while another plugin serves the GPUs"
+        assert runtime.waiting.empty()
+
+    await runtime.accept()
+
+
+async def test_status_says_that_there_is_no_socket(rig):
+    await serving(rig, "t4x4", 4)
+
+    status = await status_when(rig, lambda status: status.nri)
+
+    assert status.nri == "off: the runtime has no socket at /var/run/nri/nri.sock"
+
+
+async def test_event_goes_only_to_a_pod_whose_own_spec_asked(rig, runtime, tmp_path):
+    with ApiServer(tmp_path) as server:
+        server.put("nodes/gpu-1", {"metadata": {}})
+        for pod, env in {"by-image": [], "by-spec": [{"name": VISIBLE, "value": "all"}]}.items():
+            spec = {"initContainers": [{"name": "main", "env": env}]}
+            server.put(f"namespaces/default/pods/{pod}", {"metadata": {"uid": pod}, "spec": spec})
+        await serving(rig, "t4x4", 4, "--node-name=gpu-1", f"--kubeconfig={server.kubeconfig}")
+        connection = await runtime.accept()
+
+        for pod in ("deleted", "by-image", "by-spec"):
+            await connection.create(creation(ALL, pod=pod))
+
+        def events():
+            created = (body for verb, _, body in server.requests if verb == "create")
+            return [body for body in created if body.get("reason") == "GPURequestCut"]
+
+        (event,) = await eventually(events)
+        assert event["involvedObject"]["name"] == "by-spec"
+        assert "observers.namespaces" in event["message"]

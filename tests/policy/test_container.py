@@ -1,0 +1,332 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from gpulet.model.container import Adjustment, Allocation, Container, Trust
+from gpulet.model.edits import Mount
+from gpulet.model.hardware import DriverFiles, Extra
+from gpulet.model.offers import Holding
+from gpulet.model.runtime import Engine, EngineKind, RuntimeSetup, Toolkit
+from gpulet.policy.container import decide
+from gpulet.policy.container.entitlement import allocation_of, nvidia_runtime_behind
+from gpulet.policy.container.requests import ACCEPT_MOUNTS, ACCEPT_VARIABLE, permitted_request
+from gpulet.policy.container.supply import supply_of
+from gpulet.policy.driver_mounts import plan_driver_mounts
+from tests.policy import nodes
+
+VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+DRIVER_DIR, COMPAT_DIR = "/usr/local/nvidia/lib64", "/usr/local/cuda/compat"
+LIBRARIES = "/usr/lib/x86_64-linux-gnu"
+OPEN, CLOSED = Trust(True, True), Trust(False, False)
+FIRST = Allocation(("GPU-0",))
+EVERY_GPU = {"nvidia10", "nvidia11", "nvidia12", "cap20"}
+
+
+def node_with(model="Tesla T4"):
+    inventory = nodes.inventory(nodes.gpu(0, model), nodes.gpu(1), nodes.gpu(2, mig=["1g.5gb"]))
+    names = ["libcuda.so.1", "libnvidia-ml.so.1", "libnvcuvid.so.1", "libEGL_nvidia.so.0"]
+    driver = replace(
+        inventory.driver,
+        version="550.54.15",
+        cuda_version=(12, 4),
+        files=DriverFiles({name: f"/lib/{name}" for name in names}),
+        extras={
+            "gdrcopy=all": Extra((nodes.node("/dev/gdrdrv"),)),
+            "imex-channel=0": Extra((nodes.node("/dev/channel0"),)),
+        },
+    )
+    return replace(inventory, driver=driver)
+
+
+def supply(model="Tesla T4"):
+    inventory = node_with(model)
+    return supply_of(inventory, plan_driver_mounts(inventory.driver, "/state/driver/v1"))
+
+
+SUPPLY = supply()
+
+
+def asking(devices=None, *mounts, **env):
+    requests = (Mount(f"/var/run/nvidia-container-devices/{name}", "/dev/null") for name in mounts)
+    return Container(env | ({} if devices is None else {VISIBLE: devices}), tuple(requests))
+
+
+def adjusted(container, authority, supply=SUPPLY):
+    adjustment = decide(container, authority, supply)
+    edits = adjustment.edits
+    mounts = {m.container_path: m for m in container.mounts + edits.mounts}
+    return Container(
+        container.env | edits.env,
+        tuple(mount for path, mount in mounts.items() if path not in adjustment.unmount),
+        container.nodes | {node.container_path: 0o666 for node in edits.nodes},
+        container.annotations | edits.annotations,
+    )
+
+
+def devices(container):
+    return {path.removeprefix("/dev/") for path in container.nodes} - {"nvidiactl"}
+
+
+def libraries(container):
+    folders_and_names = (m.container_path.rpartition("/")[::2] for m in container.mounts)
+    return {n.partition(".so")[0] for top, n in folders_and_names if top == LIBRARIES and "." in n}
+
+
+@pytest.mark.parametrize(
+    ("container", "expected"),
+    [
+        (asking("all"), EVERY_GPU),
+        (asking(" 1 , GPU-0,"), {"nvidia10", "nvidia11"}),
+        (asking("2:0"), {"nvidia12", "cap20"}),
+        (asking("MIG-2-0"), {"nvidia12", "cap20"}),
+        (asking("nvidia.com/gpu=1"), {"nvidia11"}),
+        (asking(CUDA_VERSION="8.0.61"), EVERY_GPU),
+        (asking("all", "1"), {"nvidia11"}),
+        (asking(None, "cdi/nvidia.com/gpu/0", "imex/0"), {"nvidia10", "channel0"}),
+        (asking("0", NVIDIA_GDRCOPY="enabled"), {"nvidia10", "gdrdrv"}),
+        (asking("none"), set()),
+    ],
+)
+def test_trusted_request_gets_what_it_names_and_the_driver(container, expected):
+    result = adjusted(container, OPEN)
+
+    assert devices(result) == expected
+    assert "libcuda" in libraries(result)
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        asking(),
+        asking(""),
+        asking("0,void"),
+        asking("", CUDA_VERSION="8.0"),
+        asking(CUDA_VERSION="12.4", NVIDIA_REQUIRE_CUDA="cuda>=12.4"),
+        Container(mounts=(Mount("/var/run/nvidia-container-devices/all", "/tmp/volume"),)),
+    ],
+)
+def test_container_that_asks_for_nothing_is_left_alone(container):
+    assert decide(container, OPEN, SUPPLY) == Adjustment()
+    assert decide(container, Allocation(), SUPPLY) == Adjustment()
+
+
+def test_forbidden_request_names_the_setting():
+    adjustment = decide(asking("all", "0"), CLOSED, SUPPLY)
+
+    assert replace(adjustment, cuts=()) == Adjustment()
+    assert ACCEPT_MOUNTS in adjustment.cuts[0].message
+    assert ACCEPT_VARIABLE in adjustment.cuts[1].message
+    assert devices(adjusted(asking("1", "0"), replace(CLOSED, is_privileged=True))) == {"nvidia11"}
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({}, "libcuda libnvidia-ml"),
+        ({"NVIDIA_DRIVER_CAPABILITIES": "utility"}, "libnvidia-ml"),
+        ({"NVIDIA_DRIVER_CAPABILITIES": "video"}, "libcuda libnvcuvid"),
+        ({"NVIDIA_DRIVER_CAPABILITIES": "graphics,utility"}, "libEGL_nvidia libnvidia-ml"),
+        ({"NVIDIA_DRIVER_CAPABILITIES": "all"}, "libcuda libnvidia-ml libnvcuvid libEGL_nvidia"),
+    ],
+)
+def test_capabilities_filter_a_request_but_not_an_allocation(env, expected):
+    assert libraries(adjusted(asking("0", **env), OPEN)) == set(expected.split())
+    assert len(libraries(adjusted(asking("0", **env), FIRST))) == 4
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        ({VISIBLE: "7\n\x1b[2J"}, r"no GPU '7\n\x1b[2J'"),
+        ({VISIBLE: "example.com/gpu=0"}, "no GPU"),
+        ({"NVIDIA_DRIVER_CAPABILITIES": "computing"}, "'computing'"),
+        ({"NVIDIA_REQUIRE_CUDA": "cuda>=12.10"}, "has CUDA 12.4"),
+        ({"NVIDIA_REQUIRE_CUDA": "cuda>=13.0 brand=geforce,driver>=550"}, "NVIDIA_REQUIRE_CUDA"),
+        ({"NVIDIA_REQUIRE_CUDA": "cuda>=" + "9" * 5000}, "NVIDIA_DISABLE_REQUIRE"),
+        ({"NVIDIA_REQUIRE_ARCH": "arch>=9.0"}, "arch 8.0"),
+        ({"CUDA_VERSION": "13.0.1"}, "cuda>=13.0"),
+    ],
+)
+def test_request_that_cannot_work_is_refused_with_the_reason(env, words):
+    assert words in decide(asking(**{VISIBLE: "0"} | env), OPEN, SUPPLY).refusal
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"NVIDIA_REQUIRE_CUDA": "cuda>=12.4"},
+        {"NVIDIA_REQUIRE_CUDA": "cuda>=13.0 brand=tesla,driver>=550,driver<551"},
+        {"NVIDIA_REQUIRE_CUDA": "cuda>=13.0", "NVIDIA_DISABLE_REQUIRE": "1"},
+        {"NVIDIA_REQUIRE_JETPACK": "csv-mounts=all"},
+    ],
+)
+def test_requirement_that_is_met_or_waived_passes(env):
+    assert devices(adjusted(asking("0", **env), OPEN)) == {"nvidia10"}
+
+
+@pytest.mark.parametrize(
+    ("model", "env", "expected"),
+    [
+        ("Tesla T4", {}, [DRIVER_DIR]),
+        ("Tesla T4", {"LD_LIBRARY_PATH": "/a:/b"}, ["/a", "/b", DRIVER_DIR]),
+        ("Tesla T4", {"LD_LIBRARY_PATH": f"{DRIVER_DIR}:/a"}, [DRIVER_DIR, "/a"]),
+        ("Tesla T4", {"LD_LIBRARY_PATH": "/a", "GPULET_DRIVER_LIBRARY_PATH": "false"}, ["/a"]),
+        ("Tesla T4", {"CUDA_VERSION": "12.9.1"}, [DRIVER_DIR]),
+        ("Tesla T4", {"CUDA_VERSION": "12.9", "GPULET_CUDA_COMPAT": "1"}, [COMPAT_DIR, DRIVER_DIR]),
+        ("Tesla T4", {"CUDA_VERSION": "13.0", "GPULET_CUDA_COMPAT": "false"}, [DRIVER_DIR]),
+        ("NVIDIA L40S", {"NVIDIA_REQUIRE_CUDA": "cuda>=13.0"}, [COMPAT_DIR, DRIVER_DIR]),
+        ("NVIDIA A100-SXM4-40GB", {"CUDA_VERSION": "13.0.1"}, [COMPAT_DIR, DRIVER_DIR]),
+        ("NVIDIA GeForce RTX 4090", {"CUDA_VERSION": "13.0.1"}, [DRIVER_DIR]),
+        ("NVIDIA RTX A400", {"CUDA_VERSION": "13.0.1"}, [DRIVER_DIR]),
+        ("NVIDIA GB10", {"CUDA_VERSION": "13.0.1"}, [DRIVER_DIR]),
+        (None, {"CUDA_VERSION": "13.0.1"}, [DRIVER_DIR]),
+    ],
+)
+def test_library_path(model, env, expected):
+    result = adjusted(asking(**env), FIRST, supply(model))
+
+    assert result.env["LD_LIBRARY_PATH"].split(":") == expected
+
+
+def test_restart_drops_retired_files_and_opens_closed_nodes():
+    gone, back = f"{LIBRARIES}/libnvidia-fbc.so.1", f"{LIBRARIES}/libcuda.so.1"
+    container = Container(
+        mounts=tuple(Mount(path, "/state/driver/v1/empty") for path in (gone, back)),
+        nodes={"/dev/nvidia10": 0o660, "/dev/nvidiactl": None},
+    )
+
+    result = adjusted(container, FIRST)
+
+    sources = {mount.container_path: mount.host_path for mount in result.mounts}
+    assert gone not in sources
+    assert sources[back] == "/state/driver/v1/lib/libcuda.so.1"
+    assert result.nodes == {"/dev/nvidia10": 0o666, "/dev/nvidiactl": None}
+
+
+def test_nothing_is_mounted_inside_a_read_only_volume():
+    container = Container(mounts=(Mount("/usr/local/nvidia", "/home/kubernetes/bin/nvidia"),))
+
+    added = decide(container, FIRST, SUPPLY).edits.mounts
+
+    assert added and not [m for m in added if m.container_path.startswith("/usr/local/nvidia")]
+
+
+def test_request_within_the_allocation_is_left_to_nvidias_runtime():
+    delegated = replace(FIRST, runtime=OPEN)
+
+    assert decide(asking("GPU-0"), delegated, SUPPLY) == Adjustment()
+    assert decide(asking("void", "0"), delegated, SUPPLY) == Adjustment()
+    assert devices(adjusted(asking("GPU-0"), replace(FIRST, runtime=CLOSED))) == {"nvidia10"}
+
+
+def test_pod_keeps_its_own_gpu_while_the_driver_is_away():
+    away = supply_of(replace(node_with(), gpus=()), None)
+
+    assert decide(asking("GPU-0"), FIRST, away) == Adjustment()
+    assert adjusted(asking("all"), FIRST, away).env[VISIBLE] == "GPU-0"
+    assert adjusted(asking("all"), Allocation(), away).env[VISIBLE] == "void"
+
+
+def test_observer_sees_what_its_variable_names():
+    observer = Allocation(is_observer=True)
+
+    assert devices(adjusted(asking("all"), observer)) == EVERY_GPU
+    assert decide(asking("all"), observer, SUPPLY).cuts == ()
+    assert decide(asking(), observer, SUPPLY) == Adjustment()
+    assert decide(asking("all"), replace(observer, runtime=OPEN), SUPPLY) == Adjustment()
+
+
+def test_cdi_annotation_keeps_only_allocated_gpus_and_other_vendors():
+    names = "nvidia.com/gpu=0,management.nvidia.com/gpu=all,example.com/nic=1"
+
+    result = adjusted(Container(annotations={"cdi.k8s.io/x": names}), FIRST)
+
+    assert result.annotations == {"cdi.k8s.io/x": "nvidia.com/gpu=0,example.com/nic=1"}
+
+
+NAMES = st.sampled_from(
+    [
+        "all",
+        "none",
+        "void",
+        "0",
+        "1",
+        "2:0",
+        "GPU-0",
+        "GPU-1",
+        "MIG-2-0",
+        "nvidia.com/gpu=all",
+        "nvidia.com/gpu=0",
+        "x",
+        "imex/0",
+        "cdi/nvidia.com/gpu/all",
+        "./1",
+        "../nvidia-container-devicesall",
+        "/",
+    ]
+)
+CONTAINERS = st.builds(
+    lambda variable, mounts, env: asking(variable, *mounts, **env),
+    st.none() | st.lists(NAMES, max_size=3).map(",".join),
+    st.lists(NAMES, max_size=2, unique=True),
+    st.fixed_dictionaries(
+        {},
+        optional={"CUDA_VERSION": st.just("13.0"), "LD_LIBRARY_PATH": st.text(":/a", max_size=5)},
+    ),
+)
+TRUSTS = st.builds(Trust, st.booleans(), st.booleans(), st.booleans())
+ALLOCATIONS = st.builds(
+    Allocation,
+    uuids=st.sampled_from([(), ("GPU-0",), ("GPU-1", "MIG-2-0"), ("MIG-gone",)]),
+    runtime=st.none() | TRUSTS,
+)
+
+
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(CONTAINERS, ALLOCATIONS, st.sampled_from([SUPPLY, replace(SUPPLY, driver=None)]))
+def test_no_runtime_can_give_more_than_the_allocation_afterwards(container, allocation, supply):
+    own = [part for part in SUPPLY.parts if part.uuid in allocation.uuids]
+
+    result = adjusted(container, allocation, supply)
+
+    allowed = {name for part in own for name in part.names} | {*allocation.uuids, "none"}
+    assert set(permitted_request(result, OPEN).names) <= allowed
+    assert set(permitted_request(result, Trust(True, False)).names) <= allowed
+    paths = {node.container_path for part in own for node in part.nodes}
+    assert set(result.nodes) <= paths | {"/dev/nvidiactl"}
+
+
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(CONTAINERS, TRUSTS | ALLOCATIONS | st.just(Allocation(is_observer=True)))
+def test_second_pass_adds_nothing(container, authority):
+    once = adjusted(container, authority)
+
+    assert adjusted(once, authority) == once
+    if once.nodes:
+        assert decide(once, OPEN, SUPPLY) == Adjustment()
+
+
+def test_allocation_covers_ids_of_any_config_but_not_other_vendors_devices():
+    holdings = [
+        Holding("nvidia.com/gpu.shared", "GPU-0::3"),
+        Holding("nvidia.com/gpu", "nvidia11/vgpu1"),
+        Holding("nvidia.com/mig-1g.5gb", "MIG-gone"),
+        Holding("nvidia.com/hostdev", "0000:3b:00.1"),
+        Holding("example.com/fpga", "nvidia12"),
+    ]
+
+    allocation = allocation_of(holdings, node_with(), nodes.settings(), namespace="a", runtime=OPEN)
+
+    assert allocation == Allocation(("GPU-0", "GPU-1", "MIG-gone"))
+
+
+def test_only_nvidias_own_runtime_is_left_to_deliver():
+    handlers = {"nvidia": "/usr/bin/nvidia-container-runtime", "ours": "/bin/gpulet-runtime"}
+    setup = RuntimeSetup((Engine(EngineKind.CONTAINERD, (), handlers=handlers),))
+    strict = replace(setup, toolkit=Toolkit("config.toml", False, True, "auto"))
+
+    assert nvidia_runtime_behind("nvidia", setup) == Trust(True, False)
+    assert nvidia_runtime_behind("nvidia", strict) == Trust(False, True)
+    assert nvidia_runtime_behind("ours", setup) is None
+    assert nvidia_runtime_behind("", setup) is None

@@ -1,0 +1,65 @@
+"""The plugin against a runtime or an owner that misbehaves."""
+
+import asyncio
+
+import pytest
+
+from gpulet.runtime.nri import api_pb2 as api
+from gpulet.runtime.nri.plugin import Disconnected, serve
+from gpulet.runtime.nri.stand_in import StandInRuntime
+from gpulet.runtime.nri.wire import RESPONSE, TO_RUNTIME, Frame
+
+pytestmark = pytest.mark.anyio
+
+
+class BrokenOwner:
+    def on_pod(self, uid, pod): ...
+
+    def device_number(self, host_path): ...
+
+    def adjust(self, creation):
+        raise RuntimeError("a bug")
+
+
+@pytest.fixture
+async def runtime(short_path):
+    runtime = StandInRuntime(short_path / "nri.sock")
+    await runtime.start()
+    yield runtime
+    runtime.stop()
+
+
+@pytest.fixture
+async def plugin(short_path, runtime):
+    task = asyncio.create_task(serve(str(short_path / "nri.sock"), BrokenOwner(), lambda _: None))
+    yield task
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+async def test_bug_garbage_and_unknown_call_all_get_an_empty_answer(runtime, plugin, caplog):
+    connection = await runtime.accept()
+
+    assert await connection.create(api.CreateContainerRequest()) == api.ContainerAdjustment()
+    assert await connection.call("CreateContainer", b"\xff\xff") == b""
+    assert await connection.call("StateChange", b"") == b""
+    assert "a bug" in caplog.text
+
+
+async def test_refused_registration_gives_the_runtimes_reason(runtime, plugin):
+    wire = await runtime.waiting.get()
+    refusal = api.Response(status=api.Status(code=2, message="no room"))
+
+    await wire.send(Frame(TO_RUNTIME, 1, RESPONSE, refusal.SerializeToString()))
+
+    with pytest.raises(Disconnected, match="no room"):
+        await plugin
+
+
+async def test_socket_of_another_program_is_left(runtime, plugin):
+    wire = await runtime.waiting.get()
+
+    await wire.send(Frame(0x48545450, 1, RESPONSE, b""))
+
+    with pytest.raises(Disconnected, match="does not speak NRI"):
+        await plugin
