@@ -58,7 +58,7 @@ def test_a_spec_that_runtimes_ignore(cdi, text):
 @pytest.mark.parametrize(("path", "id_"), [(LIBRARY, "cdi-spec-stale"), (HOOK, "cdi-hook-missing")])
 def test_a_spec_that_names_what_is_gone(cdi, path, id_):
     (cdi.folder / path[1:]).unlink()
-    assert cdi.only(id_).evidence == (f"{path} is missing",)
+    assert cdi.only(id_).evidence == (f"{SPEC}: {path} is missing",)
 
 
 @needs_root

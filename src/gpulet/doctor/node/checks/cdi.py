@@ -55,8 +55,8 @@ def cdi_specs(node: Evidence) -> Iterator[Finding]:
             if lines := list(filter(None, evidence)):
                 yield finding(
                     id_,
-                    f"the CDI spec {spec.path} {trouble}",
-                    lines,
+                    f"a CDI spec {trouble}",
+                    [f"{spec.path}: {line}" for line in lines],
                     *_regenerate(node, spec),
                     is_error=_is_the_plugins(spec) and relies_on_cdi(node),
                     symptom_of=DRIVER_CAUSES,

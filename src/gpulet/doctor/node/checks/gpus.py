@@ -57,19 +57,26 @@ def gpu_unreachable(node: Evidence) -> Iterator[Finding]:
 def gpu_fault(node: Evidence) -> Iterator[Finding]:
     if node.driver.problem:
         return
-    by_remedy: dict[tuple[bool, str], list[str]] = {}
-    for name, fault in faults_of(node).items():
-        if name not in node.inventory.unreachable:
-            remedy = fault.remedy if node.status else AGENT_STEP.sub("", fault.remedy)
-            key = (fault.reason == "Fabric", remedy)
-            by_remedy.setdefault(key, []).append(f"{name}: {fault.cause}")
-    for (is_fabric, remedy), evidence in by_remedy.items():
-        if is_fabric:
-            summary = "a GPU has not joined its NVLink fabric, so CUDA fails with error 802"
-            fix = "systemctl restart nvidia-fabricmanager"
-            yield finding("fabric-not-ready", summary, evidence, remedy, fix)
-        else:
-            yield finding("gpu-fault", "a GPU is not fit for work", evidence, remedy)
+    faults = {n: f for n, f in faults_of(node).items() if n not in node.inventory.unreachable}
+    unjoined = {name: fault for name, fault in faults.items() if fault.reason == "Fabric"}
+    if unjoined:
+        yield finding(
+            "fabric-not-ready",
+            "a GPU has not joined its NVLink fabric, so CUDA fails with error 802",
+            [f"{name}: {fault.cause}" for name, fault in unjoined.items()],
+            "run Fabric Manager in the driver's very version",
+            "systemctl restart nvidia-fabricmanager",
+        )
+    if unfit := {name: fault for name, fault in faults.items() if name not in unjoined}:
+        remedies = (
+            f.remedy if node.status else AGENT_STEP.sub("", f.remedy) for f in unfit.values()
+        )
+        yield finding(
+            "gpu-fault",
+            "a GPU is not fit for work",
+            [f"{name}: {fault.cause}" for name, fault in unfit.items()],
+            "; ".join(dict.fromkeys(remedies)),
+        )
 
 
 def mig_layout(node: Evidence) -> Iterator[Finding]:
