@@ -1,0 +1,156 @@
+"""Reads and patches a container's OCI runtime spec. Nothing here looks inside its root."""
+
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpulet.errors import GpuletError, InputError
+from gpulet.model.base import Value
+from gpulet.model.container import Adjustment, Container
+from gpulet.model.edits import DeviceNode, Mount
+from gpulet.system.files import write_file
+
+# containerd and CRI-O set these. Podman's own pods borrow CRI-O's other annotations.
+POD_ANNOTATIONS = ("io.kubernetes.cri.container-type", "io.kubernetes.pod.uid")
+# Under cri-dockerd, only the cgroup tells.
+POD_CGROUP = "kubepods"
+
+
+class Capabilities(Value, frozen=True):
+    bounding: list[str] | None = None
+
+
+class User(Value, frozen=True):
+    additional_gids: list[int] | None = None
+
+
+class Process(Value, frozen=True):
+    env: list[str] | None = None
+    user: User | None = None
+    capabilities: Capabilities | None = None
+
+
+class SpecMount(Value, frozen=True):
+    destination: str
+    source: str = ""
+    options: list[str] | None = None
+
+
+class SpecDevice(Value, frozen=True):
+    path: str
+    file_mode: int | None = None
+
+
+class Resources(Value, frozen=True):
+    devices: list[dict[str, Any]] | None = None
+
+
+class Linux(Value, frozen=True):
+    devices: list[SpecDevice] | None = None
+    resources: Resources | None = None
+    cgroups_path: str = ""
+
+
+class Known(Value, frozen=True):
+    """The fields that matter here. Go writes an empty one as null."""
+
+    process: Process | None = None
+    mounts: list[SpecMount] | None = None
+    linux: Linux | None = None
+    annotations: dict[str, str] | None = None
+
+
+class Spec:
+    """A bundle's config.json. Fields that gpulet does not know are written back as they came."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._document: dict[str, Any] = msgspec.json.decode(path.read_bytes())
+            known = msgspec.convert(self._document, Known)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not an OCI runtime spec: {error}") from error
+        self._process, self._linux = known.process or Process(), known.linux or Linux()
+        self._mounts, self._annotations = known.mounts or [], known.annotations or {}
+
+    @property
+    def container(self) -> Container:
+        """Of two variables with one name, the runtime keeps the last."""
+        entries = (entry.partition("=") for entry in self._process.env or ())
+        return Container(
+            {name: value for name, _, value in entries},
+            tuple(Mount(m.destination, m.source, "ro" in (m.options or ())) for m in self._mounts),
+            {device.path: device.file_mode for device in self._linux.devices or ()},
+            self._annotations,
+        )
+
+    @property
+    def is_privileged(self) -> bool:
+        """As NVIDIA's toolkit defines it."""
+        return "CAP_SYS_ADMIN" in ((self._process.capabilities or Capabilities()).bounding or ())
+
+    @property
+    def is_in_pod(self) -> bool:
+        is_annotated = any(name in self._annotations for name in POD_ANNOTATIONS)
+        return is_annotated or POD_CGROUP in self._linux.cgroups_path
+
+    def write_with(self, adjustment: Adjustment) -> None:
+        edits = adjustment.edits
+        for node in edits.nodes:
+            self._add_node(node)
+        # In a user namespace the runtime binds the host's node, whose mode stays as it is.
+        for group in groups_to_open(edits.nodes).values():
+            _add_once(self._list("process", "user", "additionalGids"), group)
+        gone = {*adjustment.unmount, *(mount.container_path for mount in edits.mounts)}
+        mounts = self._list("mounts")
+        mounts[:] = [mount for mount in mounts if mount["destination"] not in gone]
+        for mount in edits.mounts:
+            paths = {"destination": mount.container_path, "source": mount.host_path}
+            mounts.append(paths | {"type": "bind", "options": mount.options})
+        env = self._list("process", "env")
+        env[:] = [entry for entry in env if entry.partition("=")[0] not in edits.env]
+        env += [f"{name}={value}" for name, value in edits.env.items()]
+        # The spec holds the container's secrets, so it keeps its mode.
+        mode = stat.S_IMODE(self._path.stat().st_mode)
+        write_file(self._path, msgspec.json.encode(self._document), mode=mode, durable=False)
+
+    def _add_node(self, node: DeviceNode) -> None:
+        status = os.stat(node.host_path)
+        if not stat.S_ISCHR(status.st_mode):
+            raise GpuletError(f"{node.host_path} is not a device node; delete it and try again")
+        number = {"type": "c", "major": os.major(status.st_rdev), "minor": os.minor(status.st_rdev)}
+        devices = self._list("linux", "devices")
+        devices[:] = [device for device in devices if device["path"] != node.container_path]
+        devices.append({"path": node.container_path, **number, "fileMode": 0o666})
+        # A rule in the spec, unlike one that a hook adds, survives a reload of systemd.
+        rule = {"allow": True, **number, "access": "rwm"}
+        _add_once(self._list("linux", "resources", "devices"), rule)
+
+    def _list(self, *keys: str) -> list[Any]:
+        """The list at this place in the document, made if it is missing or null."""
+        section = self._document
+        for key in keys[:-1]:
+            section[key] = section.get(key) or {}
+            section = section[key]
+        found: list[Any] = section.get(keys[-1]) or []
+        section[keys[-1]] = found
+        return found
+
+
+def groups_to_open(nodes: Iterable[DeviceNode]) -> dict[str, int]:
+    """By host path, for nodes that give their group more than others. Never root's group."""
+    statuses = {node.host_path: os.stat(node.host_path) for node in nodes}
+    return {
+        path: status.st_gid
+        for path, status in statuses.items()
+        if status.st_gid and status.st_mode >> 3 & ~status.st_mode & (stat.S_IROTH | stat.S_IWOTH)
+    }
+
+
+def _add_once(items: list[Any], item: object) -> None:
+    if item not in items:
+        items.append(item)

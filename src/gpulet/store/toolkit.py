@@ -1,0 +1,57 @@
+"""The node as `gpulet-runtime` last saw it, so that a container's start need not load NVML."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Literal
+
+from gpulet.model.base import Value
+from gpulet.model.container import Supply
+from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.system.files import file_revision, read_if_present
+
+RECORD = "node.json"
+
+
+def toolkit_folder(state_dir: Path) -> Path:
+    """Apart from the agent's files, since the two may be given different settings."""
+    return state_dir / "toolkit"
+
+
+class Signs(Value, frozen=True):
+    """What some paths looked like. While they all look the same, the node has not changed."""
+
+    texts: dict[str, str | None] = {}
+    trees: dict[str, list[str]] = {}
+    revisions: dict[str, str] = {}
+
+    @staticmethod
+    def of(texts: list[str], trees: list[str], revisions: list[str]) -> "Signs":
+        return Signs(
+            {path: read_if_present(path) for path in texts},
+            {path: sorted(folder for folder, _, _ in os.walk(path)) for path in trees},
+            {path: str(file_revision(path)) for path in revisions},
+        )
+
+    def still_hold(self) -> bool:
+        return self == Signs.of([*self.texts], [*self.trees], [*self.revisions])
+
+
+class SeenNode(Value, frozen=True):
+    format_version: Literal[1]
+    seen_by: str
+    """The version of gpulet, and the settings that chose the node."""
+    signs: tuple[Signs, ...]
+    supply: Supply
+
+
+def recall_supply(state_dir: Path, seen_by: str) -> Supply | None:
+    with contextlib.suppress(DamagedRecord):  # The next look replaces it.
+        node = read_record(toolkit_folder(state_dir) / RECORD, SeenNode)
+        if node and node.seen_by == seen_by and all(signs.still_hold() for signs in node.signs):
+            return node.supply
+    return None
+
+
+def remember_node(state_dir: Path, node: SeenNode) -> None:
+    write_record(toolkit_folder(state_dir) / RECORD, node)

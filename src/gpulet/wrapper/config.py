@@ -1,0 +1,67 @@
+"""The keys of the toolkit's config.toml that `gpulet-runtime` acts on, and its own table."""
+
+import os
+from pathlib import Path
+
+from msgspec import field
+
+from gpulet import DEFAULT_STATE_DIR
+from gpulet.errors import InputError
+from gpulet.model.container import Trust
+from gpulet.runtime.configs.files import HostFiles, Section
+
+
+class Cli(Section, frozen=True):
+    root: str | None = None
+
+
+class Runtime(Section, frozen=True):
+    debug: str | None = None
+
+
+class Own(Section, frozen=True, rename="kebab", forbid_unknown_fields=True):
+    state_dir: str | None = None
+    simulate: str | None = None
+
+
+class Config(Section, frozen=True, rename="kebab"):
+    accept_nvidia_visible_devices_envvar_when_unprivileged: bool | None = None
+    accept_nvidia_visible_devices_as_volume_mounts: bool = False
+    disable_require: bool = False
+    cli: Cli = field(name="nvidia-container-cli", default=Cli())
+    runtime: Runtime = field(name="nvidia-container-runtime", default=Runtime())
+    gpulet: Own = Own()
+
+    @property
+    def state_dir(self) -> Path:
+        chosen = os.environ.get("GPULET_STATE_DIR") or self.gpulet.state_dir
+        return Path("/", chosen or DEFAULT_STATE_DIR)
+
+    @property
+    def simulate(self) -> str | None:
+        return os.environ.get("GPULET_SIMULATE") or self.gpulet.simulate or None
+
+    def trust(self, *, is_in_pod: bool, is_privileged: bool) -> Trust:
+        """Whoever runs Docker or Podman owns the GPUs anyway; a pod's owner does not."""
+        accepts = self.accept_nvidia_visible_devices_envvar_when_unprivileged
+        return Trust(
+            not is_in_pod if accepts is None else accepts,
+            self.accept_nvidia_visible_devices_as_volume_mounts,
+            is_privileged,
+        )
+
+
+def read_config(path: str) -> Config:
+    """A file that cannot be read is an error, since the defaults may allow more than it does."""
+    files = HostFiles(_read, os.listdir)
+    config = files.load(path, Config)
+    if problem := files.unreadable.get(path):
+        raise InputError(f"{path}: {problem}; correct the file")
+    return config or Config()
+
+
+def _read(path: str) -> str | None:
+    try:
+        return Path(path).read_text(encoding="utf-8", errors="replace")
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,162 @@
+"""The sh script, between a stand-in patcher and a stand-in runc that both record their call."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import gpulet.wrapper
+
+SCRIPT = Path(gpulet.wrapper.__file__).with_name("gpulet-runtime")
+ASKS = {"process": {"env": ["NVIDIA_VISIBLE_DEVICES=all"]}}
+
+
+class Front:
+    def __init__(self, folder):
+        self.folder = folder
+        self.script = Path(shutil.copy(SCRIPT, folder))
+        self.config = folder / "config.toml"
+        for name in ("bin", "bundle", "tools"):
+            (folder / name).mkdir()
+        for tool in ("env", "grep", "readlink"):  # No real runtime is on its PATH.
+            (folder / "tools" / tool).symlink_to(shutil.which(tool))
+        self.program("gpulet-runtime-patch")
+        self.program("bin/runc")
+
+    def program(self, name, then=""):
+        path = self.folder / name
+        path.write_text(f"#!/bin/sh\nprintf '%s\\0' \"$@\" >'{path}.call'\n{then}\n")
+        path.chmod(0o755)
+
+    def call_of(self, name):
+        record = self.folder / f"{name}.call"
+        return record.read_text().split("\0")[:-1] if record.exists() else None
+
+    def run(self, *arguments, spec=ASKS, **options):
+        (self.folder / "bundle/config.json").write_text(json.dumps(spec))
+        env = {
+            "PATH": f"{self.folder}/bin:{self.folder}/tools",
+            "NVIDIA_CTK_CONFIG_FILE_PATH": str(self.config),
+            "PYTHONPATH": "engine",
+        }
+        options = {"cwd": self.folder, "capture_output": True, "text": True} | options
+        return subprocess.run([self.script, *arguments], env=env, timeout=10, **options)
+
+
+def sandbox(key):
+    return {"annotations": {key: "sandbox"}}
+
+
+@pytest.fixture
+def front(tmp_path):
+    return Front(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "create --bundle bundle id",
+        "run --bundle=bundle id",
+        "run -d -b bundle id",
+        "create -bbundle id",
+        "create -b=bundle id",
+        "create id -bundle bundle",
+        "create --config bundle/config.json id",
+        "--root delete --systemd-cgroup --debug create --pid-file -b --bundle bundle id",
+        "--cgroup-manager systemd --rootless=true run --no-pivot --preserve-fds 2 -b bundle id",
+    ],
+)
+def test_each_way_to_name_a_bundle_is_understood_and_passed_on(front, line):
+    arguments = [*line.split(), "", "a b", "*", "$(id)\n"]
+    assert front.run(*arguments).returncode == 0
+    assert front.call_of("gpulet-runtime-patch")[0] == "bundle/config.json"
+    assert front.call_of("bin/runc") == arguments
+
+
+def test_the_working_folder_is_the_default_bundle_and_the_log_is_handed_on(front):
+    front.run("--log", "a log", "--log-format=json", "run", "id", cwd=front.folder / "bundle")
+    expected = ["./config.json", str(front.config), "a log", "json"]
+    assert front.call_of("gpulet-runtime-patch") == expected
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["--version", "--root", "--root create state id", "exec id create", "create -b missing id"],
+)
+def test_other_calls_start_no_python(front, line):
+    assert front.run(*line.split(), cwd=front.folder / "bundle").returncode == 0
+    assert front.call_of("gpulet-runtime-patch") is None
+    assert front.call_of("bin/runc") == line.split()
+
+
+@pytest.mark.parametrize(
+    ("env", "rest", "is_patched"),
+    [
+        (["PATH=/bin", 'NOTE="NVIDIA_VISIBLE'], {}, False),
+        (["NVIDIA_VISIBLE_DEVICES=void", "CUDA_VERSION=12.4"], {}, False),
+        (["NVIDIA_VISIBLE_DEVICES="], {}, False),
+        (["NVIDIA_VISIBLE_DEVICES=none"], {}, True),
+        (["NVIDIA_VISIBLE_DEVICES=void,0"], {}, True),
+        (["NVIDIA_VISIBLE_DEVICES=void", "NVIDIA_VISIBLE_DEVICES=0"], {}, True),
+        (["CUDA_VERSION=8.0"], {}, True),
+        ([], {"mounts": [{"destination": "/var/run/nvidia-container-devices/0"}]}, True),
+        (["CUDA_VERSION=8"], sandbox("io.kubernetes.cri.container-type"), False),
+        (["CUDA_VERSION=8"], sandbox("io.kubernetes.cri-o.ContainerType"), False),
+        (["CUDA_VERSION=8", 'A="io.kubernetes.cri.container-type":"sandbox"'], {}, True),
+    ],
+)
+def test_python_starts_only_for_a_container_that_may_be_asking(front, env, rest, is_patched):
+    front.run("create", "-b", "bundle", "id", spec={"process": {"env": env}, **rest})
+    assert bool(front.call_of("gpulet-runtime-patch")) == is_patched
+    assert front.call_of("bin/runc")
+
+
+def test_the_runtime_takes_over_the_process_and_the_patcher_inherits_nothing(front):
+    reader, writer = os.pipe()
+    front.program("gpulet-runtime-patch", 'read -r stolen; echo "${PYTHONPATH-unset}"')
+    echo = f'read -r line; echo "$line $PYTHONPATH $PPID" >/proc/self/fd/{writer}; exit 7'
+    front.program("bin/runc", echo)
+    result = front.run("run", "-b", "bundle", "id", input="typed\n", pass_fds=[writer])
+    os.close(writer)
+    with open(reader) as pipe:
+        assert pipe.read() == f"typed engine {os.getpid()}\n"
+    assert (result.returncode, result.stdout, result.stderr) == (7, "", "unset\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'runtimes = ["missing", "crun", "runc"]',
+        "#runtimes = ['runc']\r\n  runtimes=['crun']\r\n",
+        'runtimes = [ # in order\n  # "runc",\n  "{folder}/bin/crun",\n]\nmode = "runc"\n',
+    ],
+)
+def test_the_config_names_the_runtime(front, text):
+    front.program("bin/crun")
+    front.config.write_text("[nvidia-container-runtime]\n" + text.format(folder=front.folder))
+    front.run("state", "id")
+    assert (front.call_of("bin/crun"), front.call_of("bin/runc")) == (["state", "id"], None)
+
+
+def test_it_never_runs_itself(front):
+    runc = front.folder / "bin/runc"
+    runc.unlink()
+    runc.symlink_to(front.script)
+    result = front.run("--log", "log", "--log-format", "json", "state", "id")
+    assert result.returncode == 1
+    assert "no runc or crun" in json.loads((front.folder / "log").read_text())["msg"]
+
+    runc.unlink()
+    front.program("bin/runc", f'exec {front.script} "$@"')
+    assert "leads back here" in front.run("state", "id").stderr
+
+
+def test_a_broken_install_stops_only_containers_that_ask(front):
+    (front.folder / "gpulet-runtime-patch").unlink()
+    result = front.run("--log", "log", "create", "-b", "bundle", "id")
+    assert (result.returncode, front.call_of("bin/runc")) == (1, None)
+    assert "reinstall gpulet" in (front.folder / "log").read_text()
+    assert front.run("create", "-b", "bundle", "id", spec={}).returncode == 0
