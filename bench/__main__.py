@@ -3,13 +3,15 @@ import asyncio
 import os
 import platform
 
-from bench import admission, footprint, lifecycle
+from bench import admission, container_start, footprint, lifecycle, nri
 from gpulet.cli.output import print_table
 
 SUITES = {
     "admission": admission.measure,
     "lifecycle": lifecycle.measure,
     "footprint": footprint.measure,
+    "nri": nri.measure,
+    "container-start": container_start.measure,
 }
 
 

@@ -1,0 +1,122 @@
+"""The time that each route adds to the start of a real container. It runs inside the lab."""
+
+import asyncio
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.figure import Figure
+from bench.nodes import serving
+from gpulet.model.container import Adjustment
+from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
+from gpulet.runtime.oci import Spec
+
+ROUNDS = 60
+PROGRAMS = Path(sys.executable).parent
+WRAPPER = str(PROGRAMS / "gpulet-runtime")
+LAB = Path(__file__).parents[1] / "lab"
+CLUSTER = ("kubelet", "kube-scheduler", "kube-controller-manager", "kube-apiserver", "etcd")
+# Each figure's route, the route that it is compared with, and its target.
+FIGURES = {
+    "native reply": ("native", "runc", 10),
+    "CDI, by Podman": ("cdi", "podman", None),
+    "gpulet-runtime, one GPU": ("patched", "runc", None),
+    "gpulet-runtime, no GPU": ("passed", "runc", None),
+}
+
+
+async def measure() -> AsyncIterator[Figure]:
+    if os.geteuid() != 0:
+        print("container-start is skipped: it needs root", file=sys.stderr)
+        return
+    command = [LAB / "run", sys.executable, "-m", __name__]
+    lab = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
+    if "run lab/install" in lab.stderr:
+        print("container-start is skipped: run lab/install first", file=sys.stderr)
+        return
+    if lab.returncode:
+        raise SystemExit(f"container-start failed:\n{lab.stderr}")
+    samples = json.loads(lab.stdout)
+    yield Figure("container start with no GPU, runc", samples["runc"], "ms")
+    for name, (route, baseline, target) in FIGURES.items():
+        added = [a - b for a, b in zip(samples[route], samples[baseline], strict=True)]
+        yield Figure(f"added to a start: {name}", added, "ms", target)
+
+
+def run(*command: object) -> None:
+    subprocess.run([*map(str, command)], check=True, stdout=subprocess.DEVNULL)
+
+
+def milliseconds_of(*command: object) -> float:
+    started = time.perf_counter()
+    run(*command)
+    return (time.perf_counter() - started) * 1000
+
+
+@dataclass
+class Bundles:
+    folder: Path
+    made: int = 0
+
+    def start(self, runtime: str, edits: ContainerEdits) -> float:
+        """On a fresh overlay, as an engine does it, so that each mount point has to be made."""
+        self.made += 1
+        bundle = self.folder / f"bundle-{self.made}"
+        for name in ("rootfs", "upper", "work"):
+            (bundle / name).mkdir(parents=True)
+        layers = f"lowerdir={self.folder}/image,upperdir={bundle}/upper,workdir={bundle}/work"
+        run("mount", "-t", "overlay", "-o", layers, "bench", bundle / "rootfs")
+        run("runc", "spec", "--bundle", bundle)
+        path = bundle / "config.json"
+        spec = json.loads(path.read_text())
+        spec["process"] |= {"args": ["true"], "terminal": False}
+        path.write_text(json.dumps(spec))
+        Spec(path).write_with(Adjustment(edits))
+        taken = milliseconds_of(runtime, "run", "--bundle", bundle, bundle.name)
+        run("umount", bundle / "rootfs")
+        return taken
+
+
+async def sample() -> dict[str, list[float]]:
+    run("lab-service", "stop", *CLUSTER)
+    async with serving("h100x8") as rig:
+        reply = await rig.kubelet.allocate(rig.kubelet.healthy()[:1])
+        rig.agents[-1].terminate()
+        rig.agents[-1].wait()
+        native = ContainerEdits(
+            tuple(DeviceNode(node.container_path, node.host_path) for node in reply.devices),
+            tuple(Mount(mount.container_path, mount.host_path) for mount in reply.mounts),
+            dict(reply.envs),
+        )
+        os.environ.update(GPULET_STATE_DIR=str(rig.state_dir), GPULET_SIMULATE="h100x8")
+        run(PROGRAMS / "gpulet", "cdi", "generate", "--output", "/etc/cdi/nvidia.yaml")
+        bundles = Bundles(Path(os.environ["LAB_DIR"], "bench"))
+        image = bundles.folder / "image"
+        image.mkdir(parents=True)
+        run("ctr", "images", "mount", "lab.test/debian-12:latest", image)
+        podman, container = ("podman", "run", "--rm"), ("--rootfs", f"{image}:O", "true")
+        request = ContainerEdits(env={"NVIDIA_VISIBLE_DEVICES": "0"})
+        routes = {
+            "native": lambda: bundles.start("runc", native),
+            "runc": lambda: bundles.start("runc", ContainerEdits()),
+            "passed": lambda: bundles.start(WRAPPER, ContainerEdits()),
+            "patched": lambda: bundles.start(WRAPPER, request),
+            "podman": lambda: milliseconds_of(*podman, *container),
+            "cdi": lambda: milliseconds_of(*podman, "--device=nvidia.com/gpu=0", *container),
+        }
+        # A start pays for cleaning up after the one before it, so the order varies.
+        chance = random.Random(1)
+        orders = (chance.sample(list(routes), len(routes)) for _ in range(1 + ROUNDS))
+        rounds = [{name: routes[name]() for name in order} for order in orders]
+        # The first round fills the caches.
+        return {name: [each[name] for each in rounds[1:]] for name in routes}
+
+
+if __name__ == "__main__":
+    print(json.dumps(asyncio.run(sample())))
