@@ -1,0 +1,2 @@
+hostPaths:
+  kubeletRoot: /var/lib/k0s/kubelet

@@ -1,0 +1,2 @@
+hostPaths:
+  kubeletRoot: /var/snap/microk8s/common/var/lib/kubelet

@@ -1,0 +1,83 @@
+{{/* What the pods of the agent and of MPS have in common. */}}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "gpulet.podMetadata" -}}
+{{- $ := first . -}}
+labels:
+  {{- merge (include "gpulet.labels" . | fromYaml) $.Values.podLabels | toYaml | nindent 2 }}
+{{- with $.Values.podAnnotations }}
+annotations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "gpulet.nodePod" -}}
+hostPID: true
+enableServiceLinks: false
+{{- $tolerations := .Values.tolerations | default list }}
+{{- with .Values.startupTaint }}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
+{{- end }}
+{{- range $field, $value := dict
+  "affinity" .Values.affinity
+  "imagePullSecrets" .Values.imagePullSecrets
+  "priorityClassName" .Values.priorityClassName
+  "securityContext" .Values.podSecurityContext
+  "tolerations" $tolerations
+}}
+{{- if $value }}
+{{ dict $field $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "gpulet.nodeContainer" -}}
+image: {{ include "gpulet.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+securityContext:
+  privileged: true
+  runAsUser: 0
+  readOnlyRootFilesystem: true
+# At its usual place, this file would be created in the host's /dev.
+terminationMessagePath: /tmp/termination-log
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* An env list from a map of variables. A null makes none, and a list is joined with commas. */}}
+{{- define "gpulet.variables" -}}
+{{- range $name, $value := . }}
+{{- if not (kindIs "invalid" $value) }}
+- name: {{ $name }}
+  value: {{ join "," $value | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "gpulet.nodeVariables" -}}
+{{- include "gpulet.variables" (dict
+  "GPULET_HOST_ROOT" "/host"
+  "GPULET_SIMULATE" .Values.simulate
+  "GPULET_STATE_DIR" .Values.hostPaths.stateDir
+  "NVIDIA_DRIVER_ROOT" .Values.nvidiaDriverRoot
+) | trim }}
+{{- end }}
+
+{{- define "gpulet.nodeMounts" -}}
+# Propagation shows a driver container's root that is mounted, or replaced, later.
+- {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+- {name: dev, mountPath: /host/dev}
+- {name: dev, mountPath: /dev}
+- {name: state, mountPath: {{ .Values.hostPaths.stateDir | quote }}}
+- {name: tmp, mountPath: /tmp}
+{{- end }}
+
+{{- define "gpulet.nodeVolumes" -}}
+- name: host
+  hostPath: {path: /, type: Directory}
+- name: dev
+  hostPath: {path: /dev, type: Directory}
+- name: state
+  hostPath: {path: {{ .Values.hostPaths.stateDir | quote }}, type: DirectoryOrCreate}
+- name: tmp
+  emptyDir: {}
+{{- end }}

@@ -1,0 +1,96 @@
+{{- /* RBAC cannot say "its own Node", but a pod's token names the node that the pod runs on. */}}
+{{- if .Values.admissionPolicy.enabled }}
+{{- $agent := list . "agent" }}
+{{- $name := include "gpulet.fullname" . -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gpulet.clusterMetadata" $agent | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [nodes, nodes/status, events]
+  matchConditions:
+    - name: is-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ include "gpulet.namespace" . }}:{{ $name }}'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: isEvent
+      expression: request.resource.resource == 'events'
+    - name: new
+      expression: dyn(object)
+    - name: old
+      expression: dyn(oldObject)
+    {{- /* Each of these is the list of keys that differ in that part of the Node. */}}
+    {{- range $part, $path := dict
+      "metadata" "?metadata"
+      "labels" "metadata.?labels"
+      "annotations" "metadata.?annotations"
+      "spec" "?spec"
+      "status" "?status"
+    }}
+    - name: {{ $part }}
+      expression: >-
+        [[variables.old.{{ $path }}.orValue({}), variables.new.{{ $path }}.orValue({})]].map(both,
+        both[0].filter(key, !(key in both[1]) || both[0][key] != both[1][key])
+        + both[1].filter(key, !(key in both[0])))[0]
+    {{- end }}
+    - name: conditions
+      expression: >-
+        [[variables.old.?status.?conditions.orValue([]), variables.new.?status.?conditions.orValue([])]].map(both,
+        both[0].filter(each, !(each in both[1])) + both[1].filter(each, !(each in both[0])))[0]
+  validations:
+    - message: a gpulet agent needs the token of its pod, which names its node
+      expression: variables.node != ''
+    - message: a gpulet agent may only write Events from its own node, about that Node or a pod
+      expression: >-
+        !variables.isEvent || [variables.new, variables.old].all(event, event == null
+        || event.?source.?host.orValue('') == variables.node
+        && (event.involvedObject.kind == 'Pod'
+        || event.involvedObject.kind == 'Node' && event.involvedObject.name == variables.node))
+    - message: a gpulet agent may only change its own Node
+      expression: variables.isEvent || request.name == variables.node
+    - message: a gpulet agent may only change its own labels
+      expression: >-
+        variables.isEvent || variables.labels.all(key, [
+        r'gfd\.timestamp|mig\.(capable|strategy)|mps\.capable',
+        r'vgpu\.(present|host-driver-version|host-driver-branch)',
+        r'cuda\.(driver|runtime)(-version)?\.(full|major|minor|rev|revision)',
+        r'gpu\.(present|machine|mode|clique|imex-domain|family|compute\.(major|minor))',
+        r'(gpu|mig-[\w.-]+)\.(product|count|memory|replicas|sharing-strategy|multiprocessors)',
+        r'(gpu|mig-[\w.-]+)\.(slices|engines)\.\w+'
+        ].exists(own, key.matches(r'^nvidia\.com/(' + own + ')$')))
+    - message: a gpulet agent may only change its own annotations
+      expression: >-
+        variables.isEvent || variables.annotations.all(key,
+        key.startsWith('gpulet.io/') || key.startsWith('cloud.google.com/cuda.driver-version.'))
+    - message: a gpulet agent may change no taint, except to lift its startup taint
+      expression: >-
+        variables.isEvent || !('taints' in variables.spec)
+        || variables.new.spec.?taints.orValue([]) == variables.old.spec.?taints.orValue([])
+        .filter(taint, taint.key != '{{ .Values.startupTaint }}')
+    - message: a gpulet agent may only change its own conditions
+      expression: >-
+        variables.isEvent || variables.conditions.all(each, each.type == 'XidCriticalError'
+        || each.?reason.orValue('').startsWith('Gpulet')
+        && !each.type.matches('^(Ready|(Memory|Disk|PID)Pressure|NetworkUnavailable)$'))
+    - message: a gpulet agent may only change a Node's labels, annotations, taints and conditions
+      expression: >-
+        variables.isEvent
+        || variables.metadata.all(key, key in ['labels', 'annotations', 'managedFields'])
+        && variables.spec.all(key, key == 'taints')
+        && variables.status.all(key, key == 'conditions')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "gpulet.clusterMetadata" $agent | nindent 2 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+{{- end }}

@@ -1,0 +1,131 @@
+{{- $agent := list . "agent" }}
+{{- $configMap := include "gpulet.configMapName" . -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gpulet.metadata" $agent | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpulet.selector" $agent | nindent 6 }}
+  updateStrategy:
+    type: {{ .Values.updateStrategy.type }}
+    {{- if eq .Values.updateStrategy.type "RollingUpdate" }}
+    rollingUpdate:
+      {{- toYaml .Values.updateStrategy.rollingUpdate | nindent 6 }}
+    {{- end }}
+  template:
+    metadata:
+      {{- include "gpulet.podMetadata" $agent | nindent 6 }}
+    spec:
+      serviceAccountName: {{ include "gpulet.fullname" . }}
+      {{- include "gpulet.nodePod" . | nindent 6 }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- if .Values.devicePlugin.enableHostNetwork }}
+      hostNetwork: true
+      {{- end }}
+      {{- if .Values.selinux.labelStateDir }}
+      initContainers:
+        # Files take the label of the folder that they are created in.
+        - name: label-state
+          {{- include "gpulet.nodeContainer" . | nindent 10 }}
+          command:
+            - python3
+            - -c
+            - import os, sys; os.setxattr(sys.argv[1], "security.selinux", sys.argv[2].encode())
+            - /state
+            - system_u:object_r:container_file_t:s0
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts:
+            - {name: state, mountPath: /state}
+      {{- end }}
+      containers:
+        - name: agent
+          {{- include "gpulet.nodeContainer" . | nindent 10 }}
+          args:
+            - agent
+            {{- if not .Values.startupTaint }}
+            - --startup-taint=
+            {{- end }}
+            {{- range .Values.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            {{- include "gpulet.nodeVariables" . | nindent 12 }}
+            {{- include "gpulet.variables" (dict
+              "DEVICE_DISCOVERY_STRATEGY" .Values.deviceDiscoveryStrategy
+              "DEVICE_ID_STRATEGY" .Values.deviceIDStrategy
+              "DEVICE_LIST_STRATEGY" .Values.deviceListStrategy
+              "FAIL_ON_INIT_ERROR" .Values.failOnInitError
+              "GDRCOPY_ENABLED" .Values.gdrcopyEnabled
+              "GDS_ENABLED" .Values.gdsEnabled
+              "GFD_NO_TIMESTAMP" .Values.gfd.noTimestamp
+              "GPULET_HTTP_ADDRESS" (printf ":%d" (int .Values.metrics.port))
+              "GPULET_REPAIR" .Values.health.repair
+              "GPULET_STARTUP_TAINT" .Values.startupTaint
+              "MIG_STRATEGY" .Values.migStrategy
+              "MOFED_ENABLED" .Values.mofedEnabled
+              "MPS_ROOT" .Values.mps.root
+              "NVIDIA_DEV_ROOT" .Values.nvidiaDevRoot
+              "PASS_DEVICE_SPECS" .Values.compatWithCPUManager
+            ) | trim | nindent 12 }}
+            {{- if $configMap }}
+            {{- include "gpulet.variables" (dict
+              "CONFIG_FILE_SRCDIR" "/etc/gpulet/configs"
+              "DEFAULT_CONFIG" .Values.config.default
+              "FALLBACK_STRATEGIES" .Values.config.fallbackStrategies
+            ) | trim | nindent 12 }}
+            {{- end }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts:
+            {{- include "gpulet.nodeMounts" . | nindent 12 }}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: cdi, mountPath: /var/run/cdi}
+            {{- if $configMap }}
+            - {name: configs, mountPath: /etc/gpulet/configs, readOnly: true}
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        {{- include "gpulet.nodeVolumes" . | nindent 8 }}
+        # The kubelet's --root-dir does not move this one.
+        - name: device-plugins
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+        - name: pod-resources
+          hostPath: {path: {{ printf "%s/pod-resources" .Values.hostPaths.kubeletRoot | clean | quote }}, type: Directory}
+        - name: cdi
+          hostPath: {path: {{ .Values.hostPaths.cdiSpecDir | quote }}, type: DirectoryOrCreate}
+        {{- if $configMap }}
+        - name: configs
+          configMap: {name: {{ quote $configMap }}}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,56 @@
+{{- $metrics := list . "metrics" -}}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "gpulet.metadata" $metrics | nindent 2 }}
+spec:
+  clusterIP: None
+  # An agent that is not ready has the most to tell.
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "gpulet.selector" (list . "agent") | nindent 4 }}
+  ports:
+    - {name: metrics, port: {{ .Values.metrics.port }}, targetPort: metrics}
+{{- with .Values.metrics.serviceMonitor }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "gpulet.metadata" $metrics | nindent 2 }}
+    {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpulet.selector" $metrics | nindent 6 }}
+  endpoints:
+    {{- /* honorLabels keeps namespace and pod for the GPU's holder, not the agent. */}}
+    {{- $endpoint := dict "port" "metrics" "interval" .interval "honorLabels" true }}
+    {{- mergeOverwrite $endpoint .endpoint | list | toYaml | nindent 4 }}
+{{- end }}
+{{- end }}
+{{- with .Values.metrics.prometheusRule }}
+{{- if .enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "gpulet.metadata" (list $ "alerts") | nindent 2 }}
+    {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- $.Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- with .Values.metrics.dashboard }}
+{{- if .enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "gpulet.metadata" (list $ "dashboard") | nindent 2 }}
+    {{- with .labels }}{{ toYaml . | nindent 4 }}{{ end }}
+data:
+  gpulet.json: |
+    {{- $.Files.Get "files/dashboard.json" | trim | nindent 4 }}
+{{- end }}
+{{- end }}

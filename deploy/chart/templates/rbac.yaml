@@ -1,0 +1,51 @@
+{{- $agent := list . "agent" }}
+{{- $name := include "gpulet.fullname" . }}
+{{- $namespace := include "gpulet.namespace" . | quote -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "gpulet.metadata" $agent | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gpulet.clusterMetadata" $agent | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  {{- if include "gpulet.evicts" . }}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "gpulet.clusterMetadata" $agent | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $namespace }}}
+{{- with .Values.rbac.securityContextConstraints }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "gpulet.metadata" (list $ "scc") | nindent 2 }}
+rules:
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [{{ quote . }}]
+    verbs: [use]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "gpulet.metadata" (list $ "scc") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-scc}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $namespace }}}
+  {{- if include "gpulet.runsMps" $ }}
+  - {kind: ServiceAccount, name: {{ $name }}-mps, namespace: {{ $namespace }}}
+  {{- end }}
+{{- end }}

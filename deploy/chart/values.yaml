@@ -1,0 +1,132 @@
+# A null is left to the config file, or to the agent's default. Any other value beats the file.
+
+image:
+  # No image is published. Build one with deploy/build-image, push it, and name it here.
+  repository: localhost/gpulet
+  # Empty for the chart's appVersion.
+  tag: ""
+  # sha256:..., which beats the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# A profile such as h100x8, to offer simulated GPUs on every node that the agent runs on.
+simulate: null
+
+# The agent's config files. A node's label nvidia.com/device-plugin.config picks one.
+config:
+  # Either the files by name, each as text or as YAML...
+  map: {}
+  # ...or a ConfigMap of your own that holds them.
+  name: ""
+  default: ""
+  fallbackStrategies: [named, single]
+
+# As in NVIDIA's device plugin chart.
+migStrategy: null
+failOnInitError: null
+deviceListStrategy: null
+deviceIDStrategy: null
+deviceDiscoveryStrategy: null
+nvidiaDriverRoot: null
+nvidiaDevRoot: null
+compatWithCPUManager: null
+gdsEnabled: null
+mofedEnabled: null
+gdrcopyEnabled: null
+gfd:
+  noTimestamp: null
+devicePlugin:
+  enableHostNetwork: false
+
+# The key of a taint that the agent tolerates, and lifts once the node's GPUs are allocatable.
+startupTaint: gpulet.io/not-ready
+
+health:
+  # Evict the pods of a GPU that needs a reset, and reset it.
+  repair: null
+
+# Any other flag or variable of `gpulet agent`, and the files that it names.
+args: []
+env: []
+extraVolumes: []
+extraVolumeMounts: []
+
+hostPaths:
+  stateDir: /var/lib/gpulet
+  # The kubelet's --root-dir.
+  kubeletRoot: /var/lib/kubelet
+  cdiSpecDir: /var/run/cdi
+
+mps:
+  # A second DaemonSet, for the nodes whose config shares GPUs with MPS. With null it is there if
+  # config.map has such a file, or if config.name is set.
+  enabled: null
+  root: /run/nvidia/mps
+  enableHostNetwork: false
+  # No memory limit: the servers grow with their clients, and all of those end with them.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+
+metrics:
+  port: 9400
+  # These two need the Prometheus operator.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+    # More fields for its endpoint, such as scheme, tlsConfig or relabelings.
+    endpoint: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# For pods that name runtimeClassName: nvidia. Made only if absent, and kept on uninstall.
+runtimeClass:
+  create: true
+  name: nvidia
+  # A handler that the nodes' runtime has. The ordinary one will do.
+  handler: runc
+
+rbac:
+  # With null, agents may evict pods if health.repair is on, here or in config.map.
+  allowEviction: null
+  # OpenShift: the SecurityContextConstraints that the pods may use.
+  securityContextConstraints: ""
+
+# Confines each agent to its own Node. Needs Kubernetes 1.30.
+admissionPolicy:
+  enabled: true
+
+selinux:
+  # Label the state folder so that confined containers can read the files mounted from it.
+  labelStateDir: false
+
+# With no selector the agent runs on every Linux node, and idles on those that have no GPU.
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+tolerations:
+  - {key: CriticalAddonsOnly, operator: Exists}
+  - {key: nvidia.com/gpu, operator: Exists}
+priorityClassName: system-node-critical
+# GKE admits that class outside kube-system only with a ResourceQuota for it.
+priorityClassQuota: false
+# No CPU limit: the kubelet admits no pod while it waits for a throttled agent.
+resources:
+  requests: {cpu: 10m, memory: 100Mi}
+  limits: {memory: 1Gi}
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 10%}
+podAnnotations: {}
+podLabels: {}
+podSecurityContext: {}
+
+nameOverride: ""
+fullnameOverride: ""
+namespaceOverride: ""
