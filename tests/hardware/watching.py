@@ -6,7 +6,14 @@ import contextlib
 from gpulet.hardware.monitor import Monitor
 from gpulet.hardware.survey import Timing
 
-QUICK = Timing(poll=0.05, open_deadline=20, gpu_deadline=1.5, first_retry=0.05, last_retry=0.1)
+QUICK = Timing(
+    poll=0.05,
+    open_deadline=20,
+    gpu_deadline=1.5,
+    usage_deadline=1.5,
+    first_retry=0.05,
+    last_retry=0.1,
+)
 
 
 @contextlib.asynccontextmanager

@@ -7,12 +7,15 @@ from gpulet.cli.output import print_table, to_json
 from gpulet.cli.parser import settings_of
 from gpulet.config.documents import convert
 from gpulet.errors import InputError, suggest
+from gpulet.hardware.mig_names import MIB
 from gpulet.sim.catalogue import built_in_names, load_profile
 from gpulet.sim.node import SimulatedNode
 from gpulet.sim.profile import DriverProfile
 from gpulet.sim.state import Fault
 
 MAX_XID = 999
+MAX_PID = 1 << 22
+MAX_MEMORY_MIB = 1 << 30
 SIGNAL_WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -55,6 +58,35 @@ def signal(call: Namespace) -> int:
         ) from None
     _node(call).set_signal(call.gpu, call.name, value)
     return 0
+
+
+def load(call: Namespace) -> int:
+    _node(call).set_load(call.gpu, _within("PERCENT", call.percent, 0, 100))
+    return 0
+
+
+def process(call: Namespace) -> int:
+    node = _node(call)
+    _check_instance(node, call)
+    node.add_process(
+        call.gpu,
+        _within("PID", call.pid, 1, MAX_PID),
+        _within("--memory", call.memory, 0, MAX_MEMORY_MIB) * MIB,
+        _within("--percent", call.percent, 0, 100),
+        call.gpu_instance,
+    )
+    return 0
+
+
+def end_process(call: Namespace) -> int:
+    _node(call).remove_process(call.pid)
+    return 0
+
+
+def _within(name: str, value: int, least: int, most: int) -> int:
+    if not least <= value <= most:
+        raise InputError(f"{name} cannot be {value}; use a number from {least} to {most}")
+    return value
 
 
 def reset(call: Namespace) -> int:

@@ -33,6 +33,21 @@ def add_sim_commands(commands: "Commands") -> None:
     reset.add_argument("gpu", **gpu)
     commands.add("reboot", "sim:reboot", "Reboot the node, which ends all but lasting damage.")
 
+    load = commands.add("load", "sim:load", "Make a GPU look busy.")
+    load.add_argument("gpu", **gpu)
+    load.add_argument("percent", type=int, metavar="PERCENT", help="From 0 to 100.")
+    process = commands.add("process", "sim:process", "Show a process as using a GPU.")
+    process.add_argument("gpu", **gpu)
+    pid: dict[str, Any] = {"type": int, "metavar": "PID", "help": "As the host numbers it."}
+    process.add_argument("pid", **pid)
+    process.add_argument("--memory", type=int, default=1024, metavar="MIB", help="Default: 1024.")
+    process.add_argument(
+        "--percent", type=int, default=0, metavar="N", help="Its share of the SMs."
+    )
+    process.add_argument("--gpu-instance", **instance)
+    end = commands.add("end-process", "sim:end_process", "Take a process off every GPU.")
+    end.add_argument("pid", **pid)
+
     mig = commands.add("mig", "sim:mig", "Cut a GPU into MIG devices, or turn MIG off.")
     mig.add_argument("gpu", **gpu)
     profiles = "One for each device, such as 1g.5gb or 1c.3g.20gb; or the word off."

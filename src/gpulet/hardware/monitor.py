@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 
 from msgspec.structs import replace
 
-from gpulet.hardware import kernel
+from gpulet.hardware import cgroups, kernel
 from gpulet.hardware.assembly import Assembly
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.driver.search import DriverSearch
@@ -21,6 +21,7 @@ from gpulet.hardware.pci import Bus, BusScan
 from gpulet.hardware.survey import Findings, NewCulprit, Survey, Timing
 from gpulet.model.hardware import Inventory, XidEvent
 from gpulet.model.health import Observation, Signals
+from gpulet.model.usage import Usage
 from gpulet.system.files import file_revision
 from gpulet.system.logs import Notice
 from gpulet.system.tasks import Alarm, off_loop
@@ -84,6 +85,15 @@ class Monitor:
     async def first_inventory(self) -> Inventory:
         async with contextlib.aclosing(self.observations()) as observations:
             return (await anext(observations)).inventory
+
+    async def read_usage(self, fields: Collection[str]) -> dict[str, Usage]:
+        """These of `READABLE_FIELDS`, and the processes, by the UUID of each GPU that answers."""
+        gpus, unreachable = self._inventory.gpus, self._inventory.unreachable
+        uuids = [gpu.uuid for gpu in gpus if gpu.uuid not in unreachable]
+        usage = await self._survey.measure(uuids, fields)
+        if not any(each.processes for each in usage.values()):
+            return usage
+        return await off_loop(lambda: cgroups.with_owners(self._machine, usage))
 
     def _look_at(self, machine: Machine) -> None:
         self._machine = machine

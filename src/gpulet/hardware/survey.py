@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from gpulet.hardware.machine import DriverUnavailable
 from gpulet.hardware.nvml.client import NvmlError, Worker, WorkerHung, WorkerLost, Workers
-from gpulet.hardware.nvml.messages import Describe, Described, Open, Opened, Return
+from gpulet.hardware.nvml.messages import Describe, Described, Measure, Open, Opened, Return
 from gpulet.hardware.revisions import Remembered
 from gpulet.model.hardware import MAX_GPUS, Gpu, Link
 from gpulet.model.health import Signals
+from gpulet.model.usage import Usage
 
 DRIVER_REMEDIES: dict[int, str] = {
     Return.DRIVER_NOT_LOADED: "load the nvidia kernel module",
@@ -33,6 +35,7 @@ class Timing:
     # Without persistence mode, initialising NVML boots every GPU.
     open_deadline: float = 60
     gpu_deadline: float = 8
+    usage_deadline: float = 3
     first_retry: float = 2
     last_retry: float = 20
     blind_limit: float = 180
@@ -61,6 +64,7 @@ class Survey:
         self._answered: set[int] = set()
         self._answer_times: dict[int, float] = {}
         self._thorough_times: dict[int, float] = {}
+        self._measurable: set[str] = set()
         self._linked = Remembered[list[Gpu]]()
         self.errors: dict[int, NvmlError] = {}
         """What the GPUs that answer with an error last said, by index."""
@@ -91,6 +95,7 @@ class Survey:
             self._retries[index] = asyncio.create_task(self._retry(library, index))
         if self._worker is None or not self._worker.usable:
             self._worker, self._system, self._answered = self._workers.start(), None, set()
+            self._measurable = set()
         self._system = self._system or await self._open(self._worker, library)
         described, errors, skipped = {}, {}, dict(self.quarantined)
         for index in self._turns(self._system.gpu_count):
@@ -116,6 +121,7 @@ class Survey:
 
         self.errors = errors
         answers = [described[index] for index in sorted(described)]
+        self._measurable = {each.gpu.uuid for each in answers}
         ends = [(each.gpu, each.wiring) for each in answers]
         silent = skipped | self.silent()
         return Findings(
@@ -123,6 +129,15 @@ class Survey:
             gpus=self._linked.get(ends, lambda: _with_links(answers)),
             signals={each.gpu.uuid: each.signals for each in answers},
             silent={i: cause for i, cause in silent.items() if i < self._system.gpu_count},
+        )
+
+    async def measure(self, uuids: Collection[str], fields: Collection[str]) -> dict[str, Usage]:
+        """Only after a whole survey, so that a crash in here cannot be pinned on a GPU."""
+        asked = tuple(uuid for uuid in uuids if uuid in self._measurable)
+        if not (self._worker and asked):
+            return {}
+        return await self._worker.measure(
+            Measure(asked, tuple(fields), self._timing.usage_deadline)
         )
 
     def _turns(self, count: int) -> list[int]:

@@ -15,10 +15,19 @@ from msgspec.structs import replace
 from gpulet.errors import GpuletError, InputError, suggest
 from gpulet.hardware.kernel_log import LOG_PATH
 from gpulet.hardware.machine import Machine, Root
-from gpulet.sim import signals
+from gpulet.sim import processes, signals
 from gpulet.sim.mig_layout import arrange, initial_states
 from gpulet.sim.profile import DriverProfile, Profile
-from gpulet.sim.state import EVENTS_FILE, STATE_FILE, Fault, NodeState, SimulatedEvent, read_state
+from gpulet.sim.state import (
+    EVENTS_FILE,
+    STATE_FILE,
+    Fault,
+    Load,
+    NodeState,
+    SimulatedEvent,
+    SimulatedProcess,
+    read_state,
+)
 from gpulet.sim.tree import Node, Symlink, Tree, node_tree
 from gpulet.system.files import make_folder, replacing, write_file, write_link
 
@@ -107,6 +116,47 @@ class SimulatedNode:
         uuid, changes = self.find_gpu(gpu), signals.checked(name, value)
         self._change(lambda state: _with_signals(state, uuid, changes))
 
+    def set_load(self, gpu: str, percent: float) -> None:
+        uuid, now = self.find_gpu(gpu), time.time()
+
+        def change(state: NodeState) -> NodeState:
+            load = Load(round(percent), now, state.loads.get(uuid, Load()).busy_seconds(now))
+            return replace(state, loads=state.loads | {uuid: load})
+
+        self._change(change)
+
+    def add_process(
+        self,
+        gpu: str,
+        pid: int,
+        memory_bytes: int = 0,
+        sm_percent: float = 0,
+        gpu_instance_id: int | None = None,
+        pod_uid: str | None = None,
+    ) -> None:
+        """A real process is there until it exits. One with a pod's UID or a free PID is made up."""
+        uuid, started = self.find_gpu(gpu), None if pod_uid else processes.start_time(pid)
+        cgroup = processes.made_up_cgroup(pod_uid) if started is None else None
+        added = SimulatedProcess(
+            uuid, pid, memory_bytes, round(sm_percent), gpu_instance_id, started, cgroup
+        )
+
+        def change(state: NodeState) -> NodeState:
+            others = [each for each in state.processes if (each.uuid, each.pid) != (uuid, pid)]
+            return replace(state, processes=(*others, added))
+
+        self._change(change)
+
+    def remove_process(self, pid: int) -> None:
+        """Takes it off every GPU. A real one keeps running."""
+        if all(each.pid != pid for each in self.state().processes):
+            raise InputError(f"no simulated GPU has a process {pid}; see `gpulet sim process`")
+        self._change(
+            lambda state: replace(
+                state, processes=tuple(p for p in state.processes if p.pid != pid)
+            )
+        )
+
     def inject(self, gpu: str, fault: Fault) -> None:
         uuid = self.find_gpu(gpu)
         self._change(lambda state: replace(state, faults=state.faults | {uuid: fault}))
@@ -129,6 +179,7 @@ class SimulatedNode:
                 state,
                 faults={u: f for u, f in state.faults.items() if u != uuid or f is Fault.LOST},
                 signals=state.signals | {uuid: signals.after_reset(state.signals.get(uuid, {}))},
+                processes=tuple(each for each in state.processes if each.uuid != uuid),
             )
         )
 
@@ -148,7 +199,10 @@ class SimulatedNode:
             state,
             boot_id=_new_boot_id(),
             module_version=state.driver.version if state.driver else None,
+            booted_at=time.time(),
             faults={},
+            loads={},
+            processes=(),
             signals={uuid: signals.after_reboot(each) for uuid, each in state.signals.items()},
         )
 

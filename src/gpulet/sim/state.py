@@ -44,6 +44,28 @@ class MigState(Value, frozen=True):
         return (min(whole, 8) + start) // profile.size - 1
 
 
+class Load(Value, frozen=True):
+    percent: int = 0
+    since: float = 0
+    earlier_busy_seconds: float = 0
+
+    def busy_seconds(self, now: float) -> float:
+        """All the work since boot, as time under full load."""
+        return self.earlier_busy_seconds + max(0, now - self.since) * self.percent / 100
+
+
+class SimulatedProcess(Value, frozen=True):
+    uuid: str
+    pid: int
+    memory_bytes: int
+    sm_percent: int
+    gpu_instance_id: int | None
+    started: int | None
+    """The start time of the real process that this stands for."""
+    cgroup: str | None
+    """For a made-up one."""
+
+
 class NodeState(Value, frozen=True):
     format_version: Literal[1]
     profile: Profile
@@ -56,8 +78,12 @@ class NodeState(Value, frozen=True):
     mig: dict[str, MigState] = {}
     """By UUID, for the GPUs that can do MIG."""
     boot_id: str = ""
+    booted_at: float = 0
     signals: dict[str, dict[str, int | bool | None]] = {}
     """Those that differ from a healthy GPU's, by UUID and name."""
+    loads: dict[str, Load] = {}
+    """By UUID."""
+    processes: tuple[SimulatedProcess, ...] = ()
 
     def gpu(self, uuid: str) -> GpuProfile:
         return next(gpu for gpu in self.profile.gpus if gpu.uuid == uuid)

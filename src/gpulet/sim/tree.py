@@ -62,6 +62,9 @@ EXTRAS: dict[str, Tree] = {
 def node_tree(state: NodeState, architecture: str) -> Tree:
     """By absolute path, in an order that is safe to write while an agent watches."""
     tree = _hardware(state.profile) | {"/proc/sys/kernel/random/boot_id": f"{state.boot_id}\n"}
+    for process in state.processes:
+        path = f"/proc/{process.pid}/cgroup"
+        tree[path] = process.cgroup or Symlink(path)
     if state.driver:
         tree |= DRIVER_LAYOUTS[state.profile.platform](state, state.driver, architecture)
     if state.module_version:

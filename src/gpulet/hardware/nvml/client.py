@@ -12,7 +12,17 @@ from typing import TypeVar
 
 import msgspec
 
-from gpulet.hardware.nvml.messages import Failed, News, Ping, Reply, Report, Request
+from gpulet.hardware.nvml.messages import (
+    Failed,
+    Measure,
+    Measured,
+    News,
+    Ping,
+    Reply,
+    Report,
+    Request,
+)
+from gpulet.model.usage import Usage
 
 MAX_STUCK_WORKERS = 3
 
@@ -87,7 +97,7 @@ class Worker:
         self._on_exit = on_exit
         self.usable = True
         self._channels = [Channel(on_news, self._ended) for _ in range(3)]
-        self._polls, self._pulse, self.usage = self._channels
+        self._polls, self._pulse, self._usage = self._channels
         descriptors = [channel.far_end.fileno() for channel in self._channels]
         arguments = map(str, [os.getpid(), *descriptors])
         try:
@@ -128,6 +138,13 @@ class Worker:
             self.abandon()
             raise WorkerLost("NVML crashed")
         return reply
+
+    async def measure(self, request: Measure) -> dict[str, Usage]:
+        """Nothing if the worker does not answer, which is for the polls to deal with."""
+        answer = self._usage.send(request)
+        await asyncio.wait([answer], timeout=2 * request.seconds)
+        reply = answer.result() if answer.done() else None
+        return reply.usage if isinstance(reply, Measured) else {}
 
     def abandon(self) -> None:
         self.usable = False

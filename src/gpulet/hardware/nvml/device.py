@@ -19,21 +19,21 @@ class Device:
     def __init__(self, uuid: str, handle: Any, peers: "list[Device]") -> None:
         self.uuid = uuid
         self.handle = handle
-        self.last: Described | None = None
+        self._last: Described | None = None
         self._wiring = _read_wiring(handle, peers)
-        self._mig = MigReader(handle)
+        self.mig = MigReader(handle)
 
     def describe(self, index: int, thorough: bool) -> Described:
         """Unless `thorough`, it asks only for what shows a loss, a fault or a new MIG layout."""
         memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self.handle)
         memory_bytes = (memory.total or None) if memory else None
-        last = self.last
+        last = self._last
         if thorough or last is None or signals.may_have_changed(self.handle, last.signals):
             last = self._read_all(index)
-        mig = self._mig.read(memory_bytes)
+        mig = self.mig.read(memory_bytes)
         gpu = replace(last.gpu, index=index, memory_bytes=memory_bytes, mig=mig)
-        self.last = replace(last, gpu=gpu)
-        return self.last
+        self._last = replace(last, gpu=gpu)
+        return self._last
 
     def _read_all(self, index: int) -> Described:
         handle = self.handle

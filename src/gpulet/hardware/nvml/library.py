@@ -17,6 +17,10 @@ OLDER_SYMBOLS = {
     "nvmlDeviceGetPciInfo_v3": ("nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo"),
     "nvmlDeviceGetNvLinkRemotePciInfo_v2": ("nvmlDeviceGetNvLinkRemotePciInfo",),
     "nvmlDeviceGetCurrentClocksEventReasons": ("nvmlDeviceGetCurrentClocksThrottleReasons",),
+    **{
+        f"nvmlDeviceGet{kind}RunningProcesses_v3": (f"nvmlDeviceGet{kind}RunningProcesses_v2",)
+        for kind in ("Compute", "Graphics", "MPSCompute")
+    },
     "nvmlEventSetWait_v2": ("nvmlEventSetWait",),
 }
 
@@ -73,15 +77,21 @@ def optional(query: Callable[..., Any], *arguments: object) -> Any:
     return None
 
 
-def field_values(handle: Any, fields: Sequence[int | tuple[int, int]]) -> list[Any]:
-    """As `optional`, for each field ID or (ID, scope) in one call."""
+def field_values(
+    handle: Any, fields: Sequence[int | tuple[int, int]], member: str | None = None
+) -> list[Any]:
+    """As `optional`, for each field ID or (ID, scope) in one call. `member` overrides its type."""
     answers = optional(pynvml.nvmlDeviceGetFieldValues, handle, fields)
-    return [None] * len(fields) if answers is None else [_field_value(each) for each in answers]
+    return (
+        [None] * len(fields)
+        if answers is None
+        else [_field_value(each, member) for each in answers]
+    )
 
 
-def _field_value(field: Any) -> Any:
+def _field_value(field: Any, member: str | None) -> Any:
     code = field.nvmlReturn
     if code in OUT_OF_REACH:
         raise pynvml.NVMLError(code)
-    member = VALUE_MEMBERS.get(field.valueType) if code == Return.SUCCESS else None
-    return member and getattr(field.value, member)
+    member = member or VALUE_MEMBERS.get(field.valueType)
+    return getattr(field.value, member) if member and code == Return.SUCCESS else None

@@ -5,6 +5,7 @@ import enum
 from gpulet.model.base import Value
 from gpulet.model.hardware import Gpu, PcieLevel, XidEvent
 from gpulet.model.health import Signals
+from gpulet.model.usage import Usage
 
 NO_INSTANCE = 0xFFFFFFFF
 
@@ -18,6 +19,7 @@ class Return(enum.IntEnum):
     NOT_SUPPORTED = 3
     NO_PERMISSION = 4
     NOT_FOUND = 6
+    INSUFFICIENT_SIZE = 7
     DRIVER_NOT_LOADED = 9
     TIMEOUT = 10
     LIBRARY_NOT_FOUND = 12
@@ -58,6 +60,17 @@ class Described(Value, frozen=True, tag=True):
     signals: Signals
 
 
+class Measure(Value, frozen=True, tag=True):
+    uuids: tuple[str, ...]
+    fields: tuple[str, ...]
+    seconds: float
+    """A GPU that takes longer is left out."""
+
+
+class Measured(Value, frozen=True, tag=True):
+    usage: dict[str, Usage]
+
+
 class Failed(Value, frozen=True, tag=True):
     code: int
     text: str
@@ -71,7 +84,7 @@ class RecoveryActionChanged(Value, frozen=True, tag=True):
     pass
 
 
-Request = Open | Describe | Ping
-Reply = Opened | Described | Ping | Failed
+Request = Open | Describe | Measure | Ping
+Reply = Opened | Described | Measured | Ping | Failed
 News = XidEvent | RecoveryActionChanged
 Report = Reply | News

@@ -29,6 +29,8 @@ class MigReader:
         self._enabled = False
         self._devices: tuple[MigDevice, ...] = ()
         self._polls = 0
+        self.instance_handles: dict[int, Any] = {}
+        """That of one device in each GPU instance, by the instance's ID."""
 
     def read(self, gpu_memory_bytes: int | None) -> Mig | None:
         """Raises only if the GPU is out of reach."""
@@ -45,6 +47,7 @@ class MigReader:
             except (Unreadable, UnicodeDecodeError) as error:
                 cause = str(error)
             self._devices = ()
+        self.instance_handles = {}
         problem = f"cannot read its MIG layout: {cause}; check `nvidia-smi -L` on the host"
         return Mig(self._enabled, problem=problem)
 
@@ -64,6 +67,7 @@ class MigReader:
             )
             if handles and self._list().keys() != handles.keys():
                 raise Unreadable("it keeps changing")
+        self.instance_handles = {d.gpu_instance_id: handles[d.index, d.uuid] for d in self._devices}
         return Mig(self._enabled, self._devices)
 
     def _list(self) -> dict[tuple[int, str], Any]:

@@ -16,6 +16,8 @@ from gpulet.hardware.nvml.messages import (
     Describe,
     Described,
     Failed,
+    Measure,
+    Measured,
     News,
     Open,
     Opened,
@@ -25,6 +27,7 @@ from gpulet.hardware.nvml.messages import (
     Request,
     Return,
 )
+from gpulet.hardware.nvml.usage import UsageReader
 from gpulet.model.hardware import XidEvent
 
 EVENT_WAIT_MILLISECONDS = 5000
@@ -37,6 +40,7 @@ class Session:
         self._on_news = on_news
         self._event_set: Any = None
         self._devices: dict[str, Device] = {}
+        self._usage = UsageReader()
 
     def answer(self, request: Request) -> Reply:
         try:
@@ -45,6 +49,9 @@ class Session:
                     return self._open(request)
                 case Describe():
                     return self._describe(request)
+                case Measure(uuids, fields, seconds):
+                    devices = [self._devices[uuid] for uuid in uuids]
+                    return Measured(self._usage.read(devices, fields, seconds))
                 case Ping():
                     return request
         except pynvml.NVMLError as error:

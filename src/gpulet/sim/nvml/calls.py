@@ -96,3 +96,7 @@ class Calls:
     def _signals(self, handle: Any) -> Signals:
         uuid = self._gpu(handle).uuid
         return self._all_signals[uuid]
+
+    def _since_driver(self, branch: int) -> None:
+        if self.driver.branch < branch:
+            raise Refusal(Return.FUNCTION_NOT_FOUND)

@@ -48,9 +48,6 @@ class GpuCalls(Calls):
     def nvmlDeviceGetMinorNumber(self, handle: Any, minor: Any) -> None:
         minor.value = supported(self._gpu(handle).minor)
 
-    def nvmlDeviceGetMemoryInfo(self, handle: Any, memory: Any) -> None:
-        memory.total = memory.free = supported(self._gpu(handle).memory_bytes)
-
     def nvmlDeviceGetCudaComputeCapability(self, handle: Any, major: Any, minor: Any) -> None:
         major.value, minor.value = supported(self._gpu(handle).compute_capability)
 

@@ -9,8 +9,8 @@ from gpulet.hardware.nvml.messages import Return
 from gpulet.sim.nvml.calls import Refusal
 from gpulet.sim.nvml.events import EventCalls
 from gpulet.sim.nvml.fields import FieldCalls
+from gpulet.sim.nvml.gpm import GpmCalls
 from gpulet.sim.nvml.gpus import GpuCalls
-from gpulet.sim.nvml.mig import MigCalls
 from gpulet.sim.nvml.signals import SignalCalls
 from gpulet.sim.state import STATE_FILE
 
@@ -24,7 +24,7 @@ OLDER_NAMES = {
 }
 
 
-class AllCalls(GpuCalls, MigCalls, EventCalls, SignalCalls, FieldCalls):
+class AllCalls(GpuCalls, EventCalls, SignalCalls, FieldCalls, GpmCalls):
     pass
 
 

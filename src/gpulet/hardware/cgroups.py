@@ -1,0 +1,41 @@
+"""Tells from a process's cgroup which pod and container it is in."""
+
+import re
+
+from msgspec.structs import replace
+
+from gpulet.hardware.machine import Machine
+from gpulet.model.usage import Process, Usage
+from gpulet.system.files import read_if_present
+
+# systemd's driver writes a UID with underscores, and a static pod's is a plain hash. Seen from
+# another cgroup namespace, a path starts with `/..` and may lack `kubepods`.
+POD = re.compile(r"[/-]pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})\b")
+CONTAINER = re.compile(r"\b[0-9a-f]{64}\b")
+
+
+def owner(cgroups: str) -> tuple[str | None, str | None]:
+    """The pod's UID and the container's ID, given the text of /proc/PID/cgroup."""
+    for line in cgroups.splitlines():
+        # The last, since the node itself may be a container.
+        if pods := list(POD.finditer(line)):
+            container = CONTAINER.search(line, pods[-1].end())
+            return pods[-1][1].replace("_", "-"), container[0] if container else None
+    return None, None
+
+
+def with_owners(machine: Machine, usage: dict[str, Usage]) -> dict[str, Usage]:
+    # The host's procfs shows the host's processes even to a pod with its own PID namespace.
+    on_host = machine.host.seen("proc")
+
+    def owned(process: Process) -> Process:
+        texts = (
+            read_if_present(f"{proc}/{process.pid}/cgroup") for proc in (on_host, machine.proc)
+        )
+        pod_uid, container_id = owner(next(filter(None, texts), ""))
+        return replace(process, pod_uid=pod_uid, container_id=container_id)
+
+    return {
+        uuid: replace(each, processes=each.processes and tuple(map(owned, each.processes)))
+        for uuid, each in usage.items()
+    }

@@ -1,0 +1,31 @@
+"""The processes on simulated GPUs: real ones that only pretend, and made-up ones."""
+
+import os
+
+from gpulet.sim.state import NodeState, SimulatedProcess
+from gpulet.system.files import read_if_present
+
+CONTAINER_ID_DIGITS = 64
+
+
+def start_time(pid: int) -> int | None:
+    """Tells a real process from a later one with its PID. `None` if it is not running."""
+    fields = (read_if_present(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
+    return int(fields[19]) if fields and fields[0] != "Z" else None
+
+
+def running(state: NodeState, uuid: str) -> list[SimulatedProcess]:
+    return [
+        process
+        for process in state.processes
+        if process.uuid == uuid
+        and (process.started is None or process.started == start_time(process.pid))
+    ]
+
+
+def made_up_cgroup(pod_uid: str | None) -> str:
+    if pod_uid is None:
+        return "0::/user.slice\n"
+    container = os.urandom(CONTAINER_ID_DIGITS // 2).hex()
+    pod = f"kubepods-pod{pod_uid.replace('-', '_')}.slice"
+    return f"0::/kubepods.slice/{pod}/cri-containerd-{container}.scope\n"

@@ -1,0 +1,147 @@
+import asyncio
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from gpulet.hardware import cgroups
+from gpulet.hardware.nvml import readings
+from gpulet.model.usage import READABLE_FIELDS, Process
+from gpulet.sim.state import Fault
+from tests.hardware.watching import observing
+from tests.support import booted, children_of
+
+POD = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0"
+SLICE = f"kubepods-burstable-pod{POD.replace('-', '_')}.slice"
+ID, OUTER = "ab" * 32, "cd" * 32
+GIB = 1 << 30
+
+
+def short(values):
+    return {name.split("_", 3)[-1]: value for name, value in values.items()}
+
+
+async def usage_of(node, gpu, fields=READABLE_FIELDS):
+    async with observing(node) as (monitor, until):
+        await until()
+        return (await monitor.read_usage(fields))[node.find_gpu(gpu)]
+
+
+def test_every_readable_field_has_a_source():
+    sources = {*readings.READINGS, *readings.GPM_METRICS, readings.NVLINK_BANDWIDTH}
+    assert sorted(sources) == sorted(READABLE_FIELDS)
+
+
+async def test_the_first_read_of_an_h100_has_everything_in_dcgm_s_units(tmp_path):
+    node = booted(tmp_path, "h100x8")
+    node.set_load("5", 80)
+    node.add_process("5", 7, 2 * GIB, 30, pod_uid=POD)
+    usage = await usage_of(node, "5")
+    lacking = short(dict.fromkeys(set(READABLE_FIELDS) - usage.readings.keys()))
+    assert lacking.keys() == {"FAN_SPEED", "RETIRED_SBE", "RETIRED_DBE", "RETIRED_PENDING"}
+    expected = {
+        "GPU_UTIL": 80,
+        "GR_ENGINE_ACTIVE": 0.8,
+        "PCIE_TX_BYTES": 800 << 20,
+        "POWER_USAGE": 581,
+        "POWER_MGMT_LIMIT": 700,
+        "FB_TOTAL": 81559,
+        "FB_USED": 2048,
+        "FB_FREE": 81559 - 2048 - 479,
+        "VGPU_LICENSE_STATUS": 0,
+    }
+    assert {name: short(usage.readings)[name] for name in expected} == pytest.approx(expected)
+    assert usage.readings["GPULET_DUTY_CYCLE"] == 80
+    assert usage.readings[readings.NVLINK_BANDWIDTH] > 0
+
+
+async def test_an_older_gpu_has_no_ratios_but_a_stand_in_for_pcie(tmp_path):
+    values = short((await usage_of(booted(tmp_path, "t4x4"), "0")).readings)
+    assert (values["GPU_UTIL"], values["PCIE_RX_BYTES"], values["RETIRED_DBE"]) == (0, 409600, 0)
+    assert values.keys().isdisjoint({"GR_ENGINE_ACTIVE", "MEMORY_TEMP", "ROW_REMAP_FAILURE"})
+
+
+async def test_an_old_driver_tells_neither_reserved_memory_nor_processes(tmp_path):
+    usage = await usage_of(booted(tmp_path, "m40x2"), "0")
+    assert {name for name in short(usage.readings) if "FB" in name} == {
+        "FB_FREE",
+        "FB_USED",
+        "FB_TOTAL",
+    }
+    assert usage.processes is None
+
+
+async def test_each_mig_instance_has_its_own_memory_and_ratios(tmp_path):
+    node = booted(tmp_path, "h100x8")
+    node.set_mig("0", ["3g.40gb", "1g.10gb"])
+    busy, idle = (instance.id for instance in node.state().instances(node.find_gpu("0")))
+    node.add_process("0", 7, GIB, 50, busy, POD)
+    usage = await usage_of(node, "0")
+    own = {id_: short(values) for id_, values in usage.instance_readings.items()}
+    assert (own[busy]["FB_USED"], own[busy]["GR_ENGINE_ACTIVE"]) == (1024, 0.5)
+    assert (own[idle]["FB_USED"], own[idle]["GR_ENGINE_ACTIVE"]) == (0, 0)
+    assert "DCGM_FI_DEV_GPU_UTIL" not in usage.readings
+    assert [(p.gpu_instance_id, p.sm_percent, p.pod_uid) for p in usage.processes] == [
+        (busy, None, POD)
+    ]
+
+
+async def test_a_real_process_has_its_real_cgroup_and_goes_when_it_exits(tmp_path):
+    node = booted(tmp_path, "t4x4")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        node.add_process("1", child.pid, GIB, 0)
+        real = Path(f"/proc/{child.pid}/cgroup").read_text()
+        assert (node.root / f"proc/{child.pid}/cgroup").read_text() == real
+        usage = await usage_of(node, "1", ())
+    assert usage.processes == (Process(child.pid, GIB, 0, None, *cgroups.owner(real)),)
+    assert usage.readings == {}
+    assert (await usage_of(node, "1", ())).processes == ()
+
+
+@pytest.mark.parametrize("fault", [Fault.LOST, Fault.HANG])
+async def test_a_gpu_that_does_not_answer_is_left_out_and_not_blamed(tmp_path, fault):
+    node, others = booted(tmp_path, "t4x4"), set(children_of(os.getpid()))
+    async with observing(node) as (monitor, until):
+        before = await until()
+        worker = set(children_of(os.getpid())) - others
+        node.inject("0", fault)
+        usage = await monitor.read_usage(READABLE_FIELDS)
+        assert usage.keys() == {node.find_gpu(gpu) for gpu in "123"}
+        node.clear()
+        assert await until() == before
+        assert set(children_of(os.getpid())) - others == worker
+
+
+async def test_a_crash_while_reading_costs_only_that_read(tmp_path):
+    node = booted(tmp_path, "t4x4")
+    async with observing(node) as (monitor, until):
+        assert await monitor.read_usage(()) == {}
+        before = await until()
+        node.inject("0", Fault.CRASH)
+        assert await monitor.read_usage(()) == {}
+        node.clear()
+        assert await until() == before
+        reads = await asyncio.gather(monitor.read_usage(READABLE_FIELDS), monitor.read_usage(()))
+        assert [len(usage) for usage in reads] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"0::/kubepods.slice/kubepods-burstable.slice/{SLICE}/cri-containerd-{ID}.scope",
+        f"0::/kubepods.slice/{SLICE}/crio-{ID}.scope/container",
+        f"0::/../../{SLICE}/docker-{ID}.scope",
+        f"0::/../../pod{POD}/{ID}",
+        f"0::/system.slice/containerd.service/{SLICE}:cri-containerd:{ID}",
+        f"13:rdma:/\n12:memory:/kubepods/besteffort/pod{POD}/{ID}\n0::/",
+        f"5:cpu,cpuacct:/kubepods/pod{'0' * 32}/{OUTER}/kubepods/pod{POD}/{ID}",
+    ],
+)
+def test_a_pod_is_found_under_any_cgroup_layout(text):
+    assert cgroups.owner(f"{text}\n") == (POD, ID)
+
+
+def test_a_static_pod_has_a_plain_uid_and_a_host_process_has_none():
+    assert cgroups.owner(f"0::/kubepods/pod{'e' * 32}/{ID}\n") == ("e" * 32, ID)
+    assert cgroups.owner(f"0::/system.slice/docker-{ID}.scope\n") == (None, None)
