@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from gpulet import __version__
 from gpulet.cli.cdi_parser import add_cdi_commands
+from gpulet.cli.doctor_parser import add_doctor_command
 from gpulet.cli.sim_parser import add_sim_commands
 from gpulet.config.options import TRUTH_VALUES, Option
 from gpulet.config.resolve import Given, read_given
@@ -90,6 +91,8 @@ class _JoinWithCommas(argparse.Action):
 
 def go_style(arguments: list[str]) -> list[str]:
     """Takes flags as Go programs do: -flag for --flag, and a switch that stands alone."""
+    if arguments[:1] == ["doctor"]:
+        return arguments  # Its -n is kubectl's, not the exporter's switch.
     options = {flag: option for option in OPTIONS.values() for flag in option.flags}
     words = [f"-{word}" if f"-{word.partition('=')[0]}" in options else word for word in arguments]
     for position, (word, following) in enumerate(itertools.pairwise([*words, ""])):
@@ -134,6 +137,7 @@ def build_parser() -> Parser:
     summary = "Show GPUs, resources, health, holders and topology."
     status = commands.add("status", "status:run", summary, json=True)
     status.add_argument("--watch", action="store_true", help="Keep showing it.")
+    add_doctor_command(commands, NODE_SETTINGS)
     _add_gpu(commands.group("gpu", "Take a GPU out of service, or put it back."))
     add_cdi_commands(commands.group("cdi", "Describe the GPUs to Docker, Podman and others."))
     commands.add("demo", "demo:run", "Tour the agent on a simulated node.", ())

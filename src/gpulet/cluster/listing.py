@@ -13,6 +13,7 @@ from gpulet.cluster.api import Api, ApiError, Request, decode
 
 PAGE_SIZE = 500
 THROTTLED_PAUSES_SECONDS = (1, 2, 4)
+ACCEPT_GZIP = {"Accept-Encoding": "gzip"}
 GZIP_MAGIC = b"\x1f\x8b"
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ async def _page(api: Api, path: str, kind: type[T], query: Mapping[str, str]) ->
 
 
 async def _fetch(api: Api, path: str, query: Mapping[str, str]) -> bytes:
-    content = await _patiently(api, Request("GET", path, query, None, {"Accept-Encoding": "gzip"}))
+    content = await _patiently(api, Request("GET", path, query, headers=ACCEPT_GZIP))
     try:
         return gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
     except (OSError, EOFError, zlib.error) as error:

@@ -87,13 +87,13 @@ def _access(documents: dict[Path, dict[str, Any]], name: str) -> Access:
         from gpulet.cluster.kubeconfig import document_credentials
 
         direct = document_credentials(merged, user.file)
-        proxy = cluster.fields.get("proxy-url") or _proxy_from_environment(direct.server)
+        proxy = cluster.fields.get("proxy-url") or environment_proxy(direct.server)
         return _through(str(proxy), direct) if proxy else direct
 
     return Access(Api(credentials), str(context.get("namespace") or "default"))
 
 
-def _proxy_from_environment(server: str) -> str | None:
+def environment_proxy(server: str) -> str | None:
     """As in Go, loopback is never proxied, and NO_PROXY may list networks."""
     url, proxies = urllib.parse.urlsplit(server), urllib.request.getproxies_environment()
     if url.hostname == "localhost" or urllib.request.proxy_bypass_environment(url.netloc):  # type: ignore[attr-defined]

@@ -1,0 +1,101 @@
+"""An archive for a bug report, with no pod's variables, arguments or annotations, and no secret.
+
+Of logs it has only those of the plugin, toolkit and driver.
+"""
+
+import io
+import os
+import re
+import tarfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from gpulet import __version__
+from gpulet.doctor.evidence import Evidence
+from gpulet.doctor.judge import Diagnosis
+from gpulet.doctor.objects import Pod
+
+FOLDER = "gpulet-bundle"
+REMOVED = "(removed)"
+MOST_OBJECTS = 1000
+# A container's last words can be its log's, and a refusal can quote the pod's spec.
+PRIVATE_KEYS = {"env", "command", "args", "message"}
+SECRETS = re.compile(
+    r"""
+    -----BEGIN[\s\S]*?(?:-----END.*|\Z)
+    | (?<=://)[^\s/]*(?=@)
+    | \b(?:eyJ|gh[pousr]_|hf_|nvapi-|sk-|AKIA)[\w.+/=-]{12,}
+    | (?i:(?:passw|secret|token|credential|authorization|api.?key|access.?key)\w{0,20}["'=:\s]
+        | \bbearer\s).*
+    """,
+    re.VERBOSE,
+)
+ASSIGNMENT = re.compile(r"""(\b[A-Z][A-Z0-9_]{2,}=|\s--?[a-z][\w-]*=)("[^"]*"|'[^']*'|\S+)""")
+
+
+def write_bundle(
+    path: Path, diagnosis: Diagnosis, evidence: Evidence, node_files: dict[str, bytes]
+) -> None:
+    files = dict(_cluster_files(diagnosis, evidence))
+    files |= {f"node/{name}": content for name, content in node_files.items()}
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(f"{FOLDER}/{name}")
+            entry.size, entry.mtime = len(content), int(time.time())
+            archive.addfile(entry, io.BytesIO(content))
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(buffer.getvalue())
+
+
+def _cluster_files(diagnosis: Diagnosis, evidence: Evidence) -> Iterator[tuple[str, bytes]]:
+    system = [pod for pods in evidence.stack_pods.values() for pod in pods]
+    named = {each.subject for root in diagnosis.findings for each in (root, *root.symptoms)}
+    nodes = sorted(evidence.gpu_nodes(), key=lambda node: node.subject not in named)[:MOST_OBJECTS]
+    pods = sorted(evidence.pods, key=lambda pod: pod.subject not in named)[:MOST_OBJECTS]
+    documents = {
+        "version": {"formatVersion": 1, "gpulet": __version__},
+        "diagnosis": diagnosis,
+        "nodes": nodes,
+        "reports": dict(list(evidence.reports.items())[:MOST_OBJECTS]),
+        "pods": pods + [pod for node in nodes for pod in evidence.stack_pods.get(node.name, ())],
+        "workloads": evidence.workloads + (evidence.daemon_sets or []),
+        "runtime-classes": evidence.runtime_classes,
+        "quotas": evidence.quotas,
+        "config-maps": evidence.config_maps,
+    }
+    for name, document in documents.items():
+        content = msgspec.json.encode(_public(msgspec.to_builtins(document)))
+        yield f"{name}.json", msgspec.json.format(content) + b"\n"
+    for pod in system:
+        for container, text in evidence.logs.get(pod.metadata.uid, {}).items():
+            name = re.sub(r"[^\w.-]", "_", f"{pod.path}/{container}")
+            yield f"logs/{name}.log", _public_log(text, pod).encode()
+
+
+def _public(value: object, key: str = "") -> object:
+    if isinstance(value, dict):
+        return {
+            name: _public(inner, name) for name, inner in value.items() if name not in PRIVATE_KEYS
+        }
+    if isinstance(value, list | tuple):
+        return [_public(inner, key) for inner in value]
+    if not isinstance(value, str):
+        return value
+    return _public_quote(value) if key == "evidence" else SECRETS.sub(REMOVED, value)
+
+
+def _public_quote(text: str) -> str:
+    return SECRETS.sub(REMOVED, ASSIGNMENT.sub(rf"\1{REMOVED}", text))
+
+
+def _public_log(text: str, pod: Pod) -> str:
+    """A shell's trace shows its variables, both by name and expanded."""
+    values = [variable.value for each in pod.spec.all_containers for variable in each.env]
+    values += [word for each in pod.spec.all_containers for word in each.args]
+    for value in sorted((value for value in values if len(value) >= 8), key=len, reverse=True):
+        text = text.replace(value, REMOVED)
+    return _public_quote(text)

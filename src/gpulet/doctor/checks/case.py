@@ -1,0 +1,63 @@
+"""A pod, or the pod that a workload would make, with what is known around it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpulet.doctor.checks.signatures import WORKLOAD_LOG, Signature, matches
+from gpulet.doctor.evidence import Evidence
+from gpulet.doctor.objects import Container, Pod
+from gpulet.doctor.resources import gpus_asked
+from gpulet.doctor.wording import container_diff
+from gpulet.model.findings import NodeFacts
+
+NO_GPU_IN_SIGHT = ("cuda-no-device", "cuda-driver-insufficient")
+
+
+@dataclass(frozen=True)
+class Case:
+    pod: Pod
+    subject: str
+    evidence: Evidence
+    offered: frozenset[str]
+    """The GPU resources of the nodes that were read."""
+
+    @property
+    def facts(self) -> NodeFacts:
+        return self.evidence.facts(self.pod.spec.node_name)
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        return self.evidence.strategies(self.pod.spec.node_name)
+
+    @property
+    def node_labels(self) -> dict[str, str]:
+        node = (self.evidence.nodes or {}).get(self.pod.spec.node_name)
+        return node.metadata.labels if node else {}
+
+    @property
+    def handler(self) -> str | None:
+        """That of its RuntimeClass."""
+        return (self.evidence.runtime_classes or {}).get(self.pod.spec.runtime_class_name)
+
+    @cached_property
+    def gpu_containers(self) -> list[Container]:
+        return list(filter(gpus_asked, self.pod.spec.all_containers))
+
+    def logged(self) -> Iterator[tuple[str, Signature, str]]:
+        """Each container, the signature in its log, and the words that matched."""
+        for container, text in self.evidence.logs.get(self.pod.metadata.uid, {}).items():
+            yield from ((container, *match) for match in matches(WORKLOAD_LOG, text))
+
+    @cached_property
+    def blind_containers(self) -> set[str]:
+        """Those whose log says that they find no GPU."""
+        return {name for name, signature, _ in self.logged() if signature.id in NO_GPU_IN_SIGHT}
+
+    def diff(self, container: Container, *lines: str) -> str:
+        is_init = container in self.pod.spec.init_containers
+        return container_diff(container.name, *lines, is_init=is_init)
+
+    @property
+    def delete_command(self) -> str:
+        return self.evidence.delete_command(self.pod)

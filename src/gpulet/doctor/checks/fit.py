@@ -1,0 +1,111 @@
+"""Why a node cannot take a pod, by the scheduler's rules."""
+
+import enum
+import operator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpulet.doctor.objects import Node, PodSpec, Requirement, Selector, Taint, Toleration
+from gpulet.doctor.resources import amount, means_gpu, show
+
+CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+COMPARISONS = {"Gt": operator.gt, "Lt": operator.lt}
+
+
+class Kind(enum.IntEnum):
+    """From what passes by itself to what takes other hardware."""
+
+    IN_USE = enum.auto()
+    OTHER_RESOURCE = enum.auto()
+    CORDON = enum.auto()
+    TAINT = enum.auto()
+    UNHEALTHY = enum.auto()
+    SELECTOR = enum.auto()
+    TOO_LARGE = enum.auto()
+    NO_GPUS = enum.auto()
+
+
+class Obstacle(NamedTuple):
+    kind: Kind
+    text: str
+
+
+def tolerates(toleration: Toleration, taint: Taint) -> bool:
+    return (
+        toleration.effect in ("", taint.effect)
+        and toleration.key in ("", taint.key)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
+    )
+
+
+def untolerated(spec: PodSpec, node: Node) -> list[Taint]:
+    taints = [*node.spec.taints, *([CORDON] if node.spec.unschedulable else [])]
+    return [
+        taint
+        for taint in dict.fromkeys(taints)
+        if taint.effect != "PreferNoSchedule"
+        and not any(tolerates(toleration, taint) for toleration in spec.tolerations)
+    ]
+
+
+def placement_obstacles(spec: PodSpec, node: Node) -> Iterator[Obstacle]:
+    for taint in untolerated(spec, node):
+        if taint == CORDON:
+            yield Obstacle(Kind.CORDON, "is cordoned")
+        else:
+            yield Obstacle(Kind.TAINT, f"has the taint {taint}")
+    labels = node.metadata.labels
+    for key, value in spec.node_selector.items():
+        if labels.get(key) != value:
+            yield Obstacle(Kind.SELECTOR, f"lacks the label {key}={value}")
+    if required := spec.affinity.node_affinity.required:
+        misses = [_first_miss(term, node) for term in required.node_selector_terms]
+        if all(misses):
+            yield Obstacle(Kind.SELECTOR, f"fails the affinity {' or '.join(misses)}")
+
+
+def resource_obstacles(
+    asked: Mapping[str, int], node: Node, used: Mapping[str, int]
+) -> Iterator[Obstacle]:
+    for name, wanted in asked.items():
+        allocatable = amount(node.status.allocatable.get(name, "0"))
+        free = max(0, allocatable - used.get(name, 0))
+        if wanted <= free:
+            continue
+        capacity = amount(node.status.capacity.get(name, "0"))
+        if not means_gpu(name):
+            yield Obstacle(Kind.OTHER_RESOURCE, f"has less than {show(name, wanted)} {name} free")
+        elif not capacity:
+            yield Obstacle(Kind.NO_GPUS, f"offers no {name}")
+        elif wanted > capacity:
+            yield Obstacle(Kind.TOO_LARGE, f"has only {show(name, capacity)} {name}")
+        else:
+            sick = capacity - allocatable
+            counts = [f"{show(name, free)} of {show(name, capacity)} {name} free"]
+            counts += [f"{show(name, sick)} unhealthy"] if sick else []
+            counts += [f"{show(name, used[name])} in use"] if used.get(name) else []
+            would_fit = wanted > allocatable or wanted <= capacity - used.get(name, 0)
+            yield Obstacle(Kind.UNHEALTHY if would_fit else Kind.IN_USE, f"has {', '.join(counts)}")
+
+
+def _first_miss(term: Selector, node: Node) -> str:
+    """Empty if the node matches. A term with no requirement matches no node."""
+    tests = [(each, node.metadata.labels.get(each.key)) for each in term.match_expressions]
+    tests += [(each, node.name) for each in term.match_fields]
+    for requirement, value in tests:
+        if not _holds(requirement, value):
+            return (
+                f"{requirement.key} {requirement.operator} {','.join(requirement.values)}".strip()
+            )
+    return "" if tests else "(an empty term)"
+
+
+def _holds(requirement: Requirement, value: str | None) -> bool:
+    if compare := COMPARISONS.get(requirement.operator):
+        try:
+            return bool(compare(int(value or ""), int("".join(requirement.values))))
+        except ValueError:
+            return False
+    if requirement.operator in ("In", "NotIn"):
+        return (value in requirement.values) == (requirement.operator == "In")
+    return (value is not None) == (requirement.operator == "Exists")

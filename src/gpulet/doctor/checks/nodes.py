@@ -1,0 +1,148 @@
+"""What a GPU node's status, and the pods that serve its GPUs, show from afar."""
+
+from collections.abc import Iterator
+
+from gpulet.config.settings import Settings
+from gpulet.doctor import stack
+from gpulet.doctor.catalogue import finding
+from gpulet.doctor.checks.fit import placement_obstacles
+from gpulet.doctor.checks.signatures import START, SYSTEM_LOG, matches
+from gpulet.doctor.checks.workloads import refusal_of
+from gpulet.doctor.evidence import Evidence
+from gpulet.doctor.objects import Node, Pod
+from gpulet.doctor.resources import GPU, gpu_counts, gpus_offered
+from gpulet.doctor.stack import PLUGINS, Role
+from gpulet.doctor.wording import as_json, some
+from gpulet.errors import suggest
+from gpulet.model.findings import Finding
+
+MIG_LABEL = "nvidia.com/mig.config"
+NVIDIA_CLASS = "nvidia"
+
+
+def capacity(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    offered, healthy = gpus_offered(node), gpu_counts(node.status.allocatable)
+    remedy = "Run `gpulet doctor` on the node, which checks its driver and kubelet."
+    if not offered:
+        yield finding("no-gpu-capacity", node.subject, ["its capacity has no GPU resource"], remedy)
+    elif lines := [
+        f"{healthy.get(name, 0)} of {count} {name} are allocatable"
+        for name, count in offered.items()
+        if healthy.get(name, 0) < count
+    ]:
+        conditions = (c for c in node.status.conditions if c.type == Settings.condition_type)
+        lines += [condition.message for condition in conditions if condition.status == "False"]
+        yield finding("gpus-unhealthy", node.subject, lines, remedy)
+
+
+def plugin_presence(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    if (
+        evidence.usage is None
+        or evidence.daemon_sets is None
+        or gpu_counts(node.status.allocatable)
+    ):
+        return
+    if evidence.pods_in_role(node.name, *PLUGINS) or node.name in evidence.reports:
+        return
+    lines = []
+    for each in evidence.daemon_sets:
+        # A DaemonSet's pods are given tolerations for a node's own conditions.
+        obstacles = placement_obstacles(each.spec.template.spec, node)
+        reasons = [o.text for o in obstacles if "node.kubernetes.io/" not in o.text]
+        lines += [
+            f"for {each.subject}, the node {text}" for text in reasons if "cordon" not in text
+        ]
+        if refused := refusal_of(each, evidence):
+            lines.append(f"the pods of {each.subject} are refused: {refused}")
+    remedy = "Label the node, tolerate its taint, or let the namespace run privileged pods."
+    if not evidence.daemon_sets:
+        lines, remedy = ["no DaemonSet runs gpulet or NVIDIA's plugin"], "Install gpulet."
+    yield finding("plugin-absent", node.subject, lines or ["it has no plugin's pod"], remedy)
+
+
+def failing_pods(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    for pod in evidence.stack_pods.get(node.name, ()):
+        for status in pod.statuses:
+            if stops := status.failures:
+                lines = [f"{status.name} in {pod.subject}: {stop.reason}" for stop in stops]
+                said = matches(START, "\n".join(stop.message for stop in stops))
+                lines += [f"the runtime says: {words}" for _, words in said][:1]
+                words = ("logs", pod.metadata.name, "-c", status.name)
+                fix = evidence.kubectl(*words, namespace=pod.metadata.namespace)
+                yield finding("system-pod-failing", node.subject, lines, "Read its log.", fix)
+
+
+def system_logs(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    """gpulet's agent is left out: it reports for itself."""
+    for pod in evidence.pods_in_role(node.name, Role.PLUGIN, Role.TOOLKIT, Role.DRIVER):
+        text = "\n".join(evidence.logs.get(pod.metadata.uid, {}).values())
+        for signature, words in matches(SYSTEM_LOG, text):
+            remedy = signature.remedy
+            fix = evidence.delete_command(pod) if signature.recreate else None
+            if signature.id == "plugin-lacks-driver" and (patch := _class_patch(pod, evidence)):
+                remedy, fix = f"Run the plugin under the RuntimeClass {NVIDIA_CLASS}.", patch
+            yield finding(signature.id, node.subject, [f"{pod.subject} logs: {words}"], remedy, fix)
+            break
+
+
+def _class_patch(pod: Pod, evidence: Evidence) -> str | None:
+    has_class = NVIDIA_CLASS in (evidence.runtime_classes or ())
+    if not has_class or pod.spec.runtime_class_name or pod.owner.kind != "DaemonSet":
+        return None
+    patch = as_json({"spec": {"template": {"spec": {"runtimeClassName": NVIDIA_CLASS}}}})
+    words = ("patch", "daemonset", pod.owner.name, "-p", patch)
+    return evidence.kubectl(*words, namespace=pod.metadata.namespace)
+
+
+def rivals(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    plugins = evidence.pods_in_role(node.name, *PLUGINS)
+    if plugins[1:]:
+        lines = [f"{pod.subject} is {stack.role_in(pod.spec)}" for pod in plugins]
+        remedy = "Remove one, and set no maxSurge. When either stops, the kubelet can drop both."
+        yield finding("two-plugins", node.subject, lines, remedy)
+
+
+def config(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    for pod in evidence.pods_in_role(node.name, *PLUGINS):
+        if not (chosen := evidence.plugin_config(pod)) or not chosen.key:
+            continue
+        source = f"configmap/{pod.metadata.namespace}/{chosen.config_map}"
+        if chosen.key not in chosen.files:
+            lines = [
+                f"the node's config is {chosen.key}",
+                f"{source} has {some([*chosen.files], 8)}",
+            ]
+            hint = f": {suggest(chosen.key, chosen.files)}" if chosen.files else "."
+            remedy = f"Add that key, or correct the label {stack.CONFIG_LABEL}{hint}"
+            yield finding("config-key-missing", node.subject, lines, remedy)
+        elif _shares_gpus(chosen.text) and _offers_whole_gpus(node):
+            lines = [f"{chosen.key} in {source} shares {GPU}", "the node offers one for each GPU"]
+            remedy = "Restart the plugin: NVIDIA's does not notice a change to its ConfigMap."
+            fix = evidence.delete_command(pod)
+            yield finding("sharing-ignored", node.subject, lines, remedy, fix)
+
+
+def _shares_gpus(text: str) -> bool:
+    lists = [
+        stack.config_value(text, "sharing", way, "resources") for way in ("timeSlicing", "mps")
+    ]
+    entries = (entry for each in lists if isinstance(each, list) for entry in each)
+    return any(isinstance(entry, dict) and entry.get("name") in (GPU, "gpu") for entry in entries)
+
+
+def _offers_whole_gpus(node: Node) -> bool:
+    offered = gpus_offered(node)
+    return list(offered) == [GPU] and str(offered[GPU]) == node.metadata.labels.get(f"{GPU}.count")
+
+
+def mig_manager(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    labels = node.metadata.labels
+    if labels.get(f"{MIG_LABEL}.state") == "failed":
+        lines = [f"{MIG_LABEL} is {labels.get(MIG_LABEL)}, and its state is failed"]
+        remedy = (
+            "Stop the node's GPU pods, check that the layout suits the model, and label it anew."
+        )
+        yield finding("mig-config-failed", node.subject, lines, remedy)
+
+
+CHECKS = (capacity, plugin_presence, failing_pods, system_logs, rivals, config, mig_manager)

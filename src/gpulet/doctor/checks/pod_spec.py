@@ -1,0 +1,135 @@
+"""Mistakes in what a pod asks for, wherever it runs."""
+
+import difflib
+import re
+from collections.abc import Iterator
+
+from gpulet.doctor.catalogue import finding
+from gpulet.doctor.checks.case import Case
+from gpulet.doctor.objects import Container
+from gpulet.doctor.resources import DOMAIN, GPU, gpus_asked, is_gpu
+from gpulet.doctor.wording import as_json, some, spec_diff
+from gpulet.model.findings import Finding
+from gpulet.policy.delivery import VISIBLE_DEVICES
+
+CUDA_DEVICES = "CUDA_VISIBLE_DEVICES"
+# Real names that are a letter or two apart, and so no misspelling of each other.
+STANDARD_NAME = re.compile(rf"{re.escape(DOMAIN)}/(gpu|pgpu|mig-[\w.]+)(\.shared)?")
+ADD_LIMIT = ("+resources:", "+  limits:", f"+    {GPU}: 1")
+
+
+def resource_names(case: Case) -> Iterator[Finding]:
+    for container in case.gpu_containers:
+        for name, count in gpus_asked(container).items():
+            if name in case.offered:
+                continue
+            evidence = [f"container {container.name} asks for {name}"]
+            evidence += [f"nodes offer {some(sorted(case.offered), 8)}"] if case.offered else []
+            if meant := _meant(name, case.offered):
+                id, remedy = "resource-misspelt", f"Write {meant}."
+            elif case.offered and not case.pod.spec.node_name:
+                meant = difflib.get_close_matches(name, case.offered, 1, 0)[0]
+                id, remedy = "resource-not-offered", f"Ask for one of those, or add a {name} node."
+            else:
+                continue
+            change = (
+                " resources:",
+                "   limits:",
+                f"-    {name}: {count}",
+                f"+    {meant}: {count}",
+            )
+            yield finding(id, case.subject, evidence, remedy, case.diff(container, *change))
+
+
+def _meant(name: str, offered: frozenset[str]) -> str | None:
+    if not is_gpu(name):
+        return f"{DOMAIN}/{name.rpartition('/')[2]}"
+    if STANDARD_NAME.fullmatch(name):
+        return None
+    is_near_gpu = sorted(name.lower().removesuffix("s")) == sorted(GPU)
+    by_lower_case = {each.lower(): each for each in offered}
+    return GPU if is_near_gpu else by_lower_case.get(name.lower())
+
+
+def runtime_class(case: Case) -> Iterator[Finding]:
+    name, classes = case.pod.spec.runtime_class_name, case.evidence.runtime_classes
+    if not name or classes is None or name in classes or case.pod.status.phase != "Pending":
+        return
+    evidence = [f"it names {name}", f"the cluster has {some(sorted(classes), 8) or 'none'}"]
+    nearest = difflib.get_close_matches(name, classes, 1)
+    remedy = f"Write {nearest[0]}." if nearest else "Create the class, or do without: gpulet does."
+    change = [f"-   runtimeClassName: {name}", *(f"+   runtimeClassName: {n}" for n in nearest)]
+    yield finding("runtime-class-unknown", case.subject, evidence, remedy, spec_diff(*change))
+
+
+def missing_limit(case: Case) -> Iterator[Finding]:
+    for container in _without_gpus(case):
+        if container.name not in case.blind_containers:
+            continue
+        evidence = [f"container {container.name} has no GPU limit, and logs that it finds no GPU"]
+        id, remedy = "no-gpu-requested", "Give that container a limit."
+        if siblings := [each.name for each in case.gpu_containers]:
+            evidence.append(f"the limit is on {some(siblings)}")
+            id, remedy = "limit-on-sibling", "Move the limit: containers do not share their GPUs."
+        yield finding(id, case.subject, evidence, remedy, case.diff(container, *ADD_LIMIT))
+
+
+def variable_for_request(case: Case) -> Iterator[Finding]:
+    for container in _without_gpus(case):
+        if value := granting_value(container):
+            evidence = [f"container {container.name} sets it to {value} and has no GPU limit"]
+            remedy = (
+                "Ask for a GPU: gpulet grants none for the variable, and NVIDIA's runtime grants "
+                "ones that other pods hold. A monitor's namespace belongs in observers.namespaces."
+            )
+            fix = case.diff(container, *unset(container, VISIBLE_DEVICES), *ADD_LIMIT)
+            yield finding("relies-on-variable", case.subject, evidence, remedy, fix)
+
+
+def cuda_devices(case: Case) -> Iterator[Finding]:
+    for container in case.gpu_containers:
+        value, count = container.variable(CUDA_DEVICES), sum(gpus_asked(container).values())
+        if value is None:
+            continue
+        # CUDA stops at the first entry that names no GPU.
+        first = value.partition(",")[0].strip()
+        is_beyond = bool(re.fullmatch("[0-9]{1,9}", first)) and int(first) >= count
+        if first in ("", "-1") or (is_beyond and not container.security_context.privileged):
+            evidence = [f"container {container.name} sets it to {as_json(value)}, and has {count}"]
+            remedy = "Remove the variable. In a container, its own GPUs are numbered from 0."
+            fix = case.diff(container, *unset(container, CUDA_DEVICES))
+            yield finding("cuda-devices-hidden", case.subject, evidence, remedy, fix)
+
+
+def privilege(case: Case) -> Iterator[Finding]:
+    for container in case.gpu_containers:
+        if container.security_context.privileged:
+            evidence = [f"container {container.name} is privileged, and asks for GPUs"]
+            remedy = "Drop the privilege, or it may compute on GPUs that other pods hold."
+            fix = case.diff(container, " securityContext:", "-  privileged: true")
+            yield finding("privileged-sees-all", case.subject, evidence, remedy, fix)
+
+
+def granting_value(container: Container) -> str | None:
+    value = container.variable(VISIBLE_DEVICES)
+    return None if value in ("", "void", "none") else value
+
+
+def unset(container: Container, name: str) -> tuple[str, ...]:
+    return " env:", f"-- name: {name}", f"-  value: {as_json(container.variable(name))}"
+
+
+def _without_gpus(case: Case) -> list[Container]:
+    """A resource claim may bring a GPU too."""
+    containers = case.pod.spec.all_containers
+    return [c for c in containers if not (c in case.gpu_containers or c.resources.claims)]
+
+
+CHECKS = (
+    resource_names,
+    runtime_class,
+    missing_limit,
+    variable_for_request,
+    cuda_devices,
+    privilege,
+)

@@ -1,0 +1,250 @@
+"""Messages that give a cause away. Only the words that match are quoted: a log can hold secrets."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+
+class Signature(NamedTuple):
+    id: str
+    pattern: str
+    remedy: str
+    recreate: bool = False
+    """Whether deleting the pod is the remedy, or its last step."""
+
+
+def matches(signatures: Iterable[Signature], text: str) -> Iterator[tuple[Signature, str]]:
+    for signature in signatures:
+        if found := re.search(signature.pattern, text):
+            yield signature, found[0]
+
+
+# The first that matches is the cause.
+ADMISSION = (
+    Signature(
+        "admitted-before-plugin",
+        r"no healthy devices present|previously allocated devices are no longer healthy"
+        r"|cannot allocate unregistered device",
+        "Delete the pod. Under a Deployment, StatefulSet or Job, it is replaced by itself.",
+        recreate=True,
+    ),
+    Signature(
+        "bound-without-gpus",
+        r"OutOfnvidia\.com/[\w.-]{1,63}",
+        "Create the pod again without nodeName, and start new nodes with gpulet's startup taint.",
+        recreate=True,
+    ),
+    Signature(
+        "preference-failed",
+        r"GetPreferredAllocation rpc failed",
+        "A lost GPU makes NVIDIA's plugin fail every pod of the node. Reboot the node.",
+    ),
+    Signature(
+        "kubelet-miscounts",
+        r"Requested: \d{1,9}, Available: \d{1,9}",
+        "Delete the pod. If new ones fail too, restart the node's kubelet.",
+        recreate=True,
+    ),
+    Signature(
+        "too-many-replicas",
+        r"maximum request size for shared resources is 1",
+        "Ask for 1: more replicas would not give a larger share.",
+    ),
+    Signature(
+        "topology-refused",
+        r"TopologyAffinityError",
+        "Ask for no more than one NUMA node has, or set topologyManagerPolicy to best-effort.",
+    ),
+    Signature(
+        "admission-failed",
+        r"UnexpectedAdmissionError",
+        "Resolve what the message names, then delete the pod: the kubelet does not try again.",
+        recreate=True,
+    ),
+)
+
+START = (
+    Signature(
+        "runtime-handler-missing",
+        r'no runtime for \\?"[\w.-]{1,63}\\?" is configured'
+        r"|failed to find runtime handler [\w.-]{1,63}",
+        "Add the handler to the node's runtime, or remove runtimeClassName. "
+        "k3s and MicroK8s rewrite their config at start: edit its template.",
+    ),
+    Signature(
+        "cdi-unresolvable",
+        r"unresolvable CDI devices [\w./=:-]{1,200}",
+        "Restart the node's plugin, which writes the spec, and share /var/run/cdi with the host.",
+    ),
+    Signature(
+        "hook-missing",
+        r"fork/exec /[\w./-]{0,200}nvidia-[\w-]{1,50}: no such file",
+        "Install the toolkit there, or set the plugin's NVIDIA_CDI_HOOK_PATH to where it is.",
+    ),
+    Signature(
+        "driver-file-gone",
+        r'(failed to stat CDI host device|error mounting) \\?"/[\w./-]{0,200}(nvidia|libcuda)'
+        r"[\w./-]{0,200}(?=.{0,600}no such file)",
+        "Generate the node's CDI specs again, or restart its plugin. Then replace the pod.",
+        recreate=True,
+    ),
+    Signature(
+        "image-needs-newer-driver",
+        r"unsatisfied condition: cuda>=[\d.]{1,9}",
+        "Upgrade the driver, or use an image built for an older CUDA.",
+    ),
+    Signature(
+        "gpu-unknown",
+        r"(GPU|MIG)-[\w-]{1,60}: unknown device",
+        "Replace the pod: the kubelet replays its old allocation at each restart.",
+        recreate=True,
+    ),
+    Signature(
+        "toolkit-hook-failed",
+        r"nvidia-container-cli(\.real)?: [\w :/.-]{1,150}",
+        "Run `gpulet doctor` on the node, which checks its driver.",
+    ),
+)
+
+WORKLOAD_LOG = (
+    Signature(
+        "cuda-driver-insufficient",
+        r"CUDA driver version is insufficient|cudaErrorInsufficientDriver"
+        r"|NVIDIA driver on your system is too old|(?i:cuda[ _]?(?:runtime )?error)\W{1,3}35\b",
+        "If nvidia-smi works in the container, upgrade the driver or use an image with an older "
+        "CUDA. If not, run `gpulet doctor` on the node.",
+    ),
+    Signature(
+        "cuda-not-ready",
+        r"system not yet initialized|CUDA_ERROR_SYSTEM_NOT_READY|cudaErrorSystemNotReady"
+        r"|(?i:cuda[ _]?error)\W{1,3}802\b",
+        "Start nvidia-fabricmanager on the node, in exactly the driver's version.",
+    ),
+    Signature(
+        "cuda-driver-mismatch",
+        r"unsupported display driver / cuda driver combination|[Dd]river/library version mismatch"
+        r"|forward compatibility was attempted on non supported HW|cudaErrorSystemDriverMismatch"
+        r"|CUDA_ERROR_(SYSTEM_DRIVER_MISMATCH|COMPAT_NOT_SUPPORTED)"
+        r"|(?i:cuda[ _]?error)\W{1,3}80[34]\b",
+        "Put /usr/local/nvidia/lib64 first on LD_LIBRARY_PATH, and take the image's compat folder "
+        "off it. If the node's driver was upgraded, reboot the node.",
+    ),
+    Signature(
+        "cuda-no-device",
+        r"no CUDA-capable device|CUDA_ERROR_NO_DEVICE|cudaErrorNoDevice|Found no NVIDIA driver"
+        r"|No CUDA GPUs are available|lib(cuda|nvidia-ml)\.so(\.1)?: cannot open shared object"
+        r"|nvidia-smi\W{1,4}(command |executable file )?not found",
+        "Run `gpulet doctor` on the node. If it finds nothing, replace the pod: the kubelet may "
+        "have lost its allocation.",
+    ),
+    Signature(
+        "gpu-access-lost",
+        r"Failed to initialize NVML: Unknown Error",
+        "systemd drops device rules that a hook added. Set the plugin's PASS_DEVICE_SPECS=true, "
+        "then replace the pod.",
+        recreate=True,
+    ),
+    Signature(
+        "gpu-access-denied",
+        r"NVML: Insufficient Permissions|NVML_ERROR_NO_PERMISSION",
+        "Give the pod the group of /dev/nvidia* in supplementalGroups, or look for an SELinux "
+        "denial in the node's audit log.",
+    ),
+    Signature(
+        "cuda-hardware-error",
+        r"uncorrectable (ECC|NVLink) error|CUDA_ERROR_ECC_UNCORRECTABLE|GPU is lost",
+        "Drain the node, then reset the GPU or reboot.",
+    ),
+    Signature(
+        "cuda-out-of-memory",
+        r"CUDA (error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY",
+        "Use less. On a time-sliced GPU a neighbour may have taken it; MPS and MIG set limits.",
+    ),
+    Signature(
+        "mps-unreachable",
+        r"MPS client failed to connect|CUDA_ERROR_MPS_CONNECTION_FAILED",
+        "Restart the node's MPS daemon, and mount no volume at /dev/shm.",
+    ),
+    Signature(
+        "graphics-missing",
+        r"Cannot load lib(nvidia-encode|nvcuvid)\.so\.1|ERROR_INCOMPATIBLE_DRIVER",
+        "Set NVIDIA_DRIVER_CAPABILITIES=all, and install the driver's video and GL packages on "
+        "the node.",
+    ),
+)
+
+# The first that matches is the cause.
+SYSTEM_LOG = (
+    Signature(
+        "plugin-missing-symbol",
+        r"undefined symbol: nvml\w{1,80}",
+        "Upgrade the driver, or run gpulet, which falls back on older symbols.",
+    ),
+    Signature(
+        "plugin-needs-minor",
+        r"getting GPU device minor number: Not Supported",
+        "WSL2 has /dev/dxg and no minor numbers. Use a current release of the plugin, or gpulet.",
+    ),
+    Signature(
+        "plugin-driver-mismatch",
+        r"(?i:driver/library version mismatch)|ERROR_LIB_RM_VERSION_MISMATCH",
+        "Reboot the node, and keep unattended upgrades away from the driver's packages.",
+    ),
+    Signature(
+        "plugin-driver-not-loaded",
+        r"(?i:driver.not.loaded)",
+        "Run `modprobe nvidia` on the node, building it for this kernel if need be. Then restart "
+        "the plugin.",
+        recreate=True,
+    ),
+    Signature(
+        "plugin-lacks-driver",
+        r"could not load NVML library|Incompatible (platform|strategy) detected"
+        r"|ERROR_LIBRARY_NOT_FOUND|invalid device discovery strategy",
+        "Make NVIDIA's runtime the node's default, with `nvidia-ctk runtime configure "
+        "--set-as-default`, and restart the runtime and the plugin. gpulet needs no such runtime.",
+    ),
+    Signature("plugin-gpu-lost", r"GPU is lost|ERROR_GPU_IS_LOST", "Drain and reboot the node."),
+    Signature(
+        "plugin-saw-xid",
+        r"XidCriticalError: Xid=\d{1,4} on Device=[\w:-]{1,80}(?=.{0,9}marking)",
+        "Reset the GPU if that XID calls for it, then restart the plugin.",
+        recreate=True,
+    ),
+    Signature(
+        "plugin-bad-config",
+        r"unable to (load|finalize|parse) config",
+        "Correct the file: `gpulet config check FILE` names the key at fault.",
+    ),
+    Signature(
+        "plugin-bad-mig",
+        r"invalid MIG configuration|migEnabled=true was not configured correctly",
+        "Create MIG devices of one size on every GPU, or use the mixed strategy.",
+    ),
+    Signature(
+        "plugin-lacks-privilege",
+        r"Insufficient Permissions",
+        "Give the plugin NVIDIA_MIG_MONITOR_DEVICES=all and the capability SYS_ADMIN.",
+    ),
+    Signature(
+        "plugin-mps-down",
+        r"error waiting for MPS daemon",
+        "Start the node's mps-control-daemon pod, which needs the label nvidia.com/mps.capable.",
+    ),
+    Signature(
+        "plugin-cannot-register",
+        r"Could not register device plugin",
+        "Mount the folder that holds the node's kubelet.sock at /var/lib/kubelet/device-plugins.",
+    ),
+    Signature(
+        "driver-unsigned",
+        r"Loading of unsigned module is rejected|Key was rejected by service",
+        "Use a signed, precompiled driver, or turn Secure Boot off.",
+    ),
+    Signature(
+        "driver-blocked",
+        r"[Nn]ouveau (kernel )?driver is currently in use|already bound to (nouveau|vfio-pci)"
+        r"|could not insert 'nvidia': No such device",
+        "Blacklist nouveau or unbind vfio-pci, and reboot.",
+    ),
+)

@@ -1,0 +1,79 @@
+"""The settings that the GPU operator's toolkit pod writes to its node."""
+
+from collections.abc import Iterator
+
+from gpulet.config.options import TRUTH_VALUES
+from gpulet.doctor.catalogue import finding
+from gpulet.doctor.evidence import Evidence
+from gpulet.doctor.objects import Node, Pod
+from gpulet.doctor.stack import Role, main_container
+from gpulet.model.findings import Finding
+
+ACCEPTS_VARIABLE = "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED"
+ACCEPTS_MOUNTS = "ACCEPT_NVIDIA_VISIBLE_DEVICES_AS_VOLUME_MOUNTS"
+BY_MOUNTS = {"DEVICE_LIST_STRATEGY": "volume-mounts"}
+# In the order in which the toolkit reads them.
+IS_DEFAULT = ("NVIDIA_RUNTIME_SET_AS_DEFAULT", "CONTAINERD_SET_AS_DEFAULT", "DOCKER_SET_AS_DEFAULT")
+
+
+def ignored_requests(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    for pod in evidence.pods_in_role(node.name, Role.TOOLKIT):
+        strategies = evidence.strategies(node.name)
+        toolkit = {} if _switch(pod, ACCEPTS_MOUNTS) else {ACCEPTS_MOUNTS: "true"}
+        remedy = f"{_editing(evidence)} Then replace the GPU pods."
+        if strategies == ("volume-mounts",) and toolkit:
+            lines = ["the plugin uses volume-mounts", f"{ACCEPTS_MOUNTS} is not true"]
+            fix = _policy_diff(toolkit=toolkit)
+            yield finding("operator-ignores-mounts", _subject(pod), lines, remedy, fix)
+        elif strategies == ("envvar",) and _switch(pod, ACCEPTS_VARIABLE) is False:
+            lines = ["the plugin uses envvar", f"{ACCEPTS_VARIABLE} is false"]
+            fix = _policy_diff(toolkit=toolkit, devicePlugin=BY_MOUNTS)
+            yield finding("operator-ignores-variable", _subject(pod), lines, remedy, fix)
+
+
+def open_variable(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    for pod in evidence.pods_in_role(node.name, Role.TOOLKIT):
+        if _switch(pod, ACCEPTS_VARIABLE) is False or _switch(pod, *IS_DEFAULT) is False:
+            continue
+        if evidence.facts(node.name).has_nri or _switch(pod, "ENABLE_NRI_PLUGIN"):
+            continue
+        lines = [
+            f"it makes NVIDIA's runtime the default, and {ACCEPTS_VARIABLE} is not false",
+            "CUDA images set NVIDIA_VISIBLE_DEVICES=all, so their pods need not ask for a GPU",
+        ]
+        toolkit, plugin = {ACCEPTS_VARIABLE: "false"}, {}
+        strategies = evidence.strategies(node.name)
+        if not strategies or "envvar" in strategies:
+            # Otherwise the plugin's own requests would be refused too.
+            toolkit[ACCEPTS_MOUNTS], plugin = "true", BY_MOUNTS
+        fix = _policy_diff(toolkit=toolkit, devicePlugin=plugin)
+        yield finding("operator-exposes-all", _subject(pod), lines, _editing(evidence), fix)
+
+
+def _switch(pod: Pod, *names: str) -> bool | None:
+    container = main_container(pod.spec)
+    values = (container.variable(name) for name in names if container)
+    return TRUTH_VALUES.get(next(filter(None, values), "").lower())
+
+
+def _subject(pod: Pod) -> str:
+    if pod.owner.kind == "DaemonSet":
+        return f"daemonset/{pod.metadata.namespace}/{pod.owner.name}"
+    return pod.subject
+
+
+def _editing(evidence: Evidence) -> str:
+    command = evidence.kubectl("edit", "clusterpolicy")
+    return f"Make this change with `{command}`, and in the operator's Helm values."
+
+
+def _policy_diff(**sections: dict[str, str]) -> str:
+    lines = ["  spec:"]
+    for section, variables in sections.items():
+        lines += [f"    {section}:", "      env:"] if variables else []
+        for name, value in variables.items():
+            lines += [f"+     - name: {name}", f'+       value: "{value}"']
+    return "\n".join(lines)
+
+
+CHECKS = (ignored_requests, open_variable)

@@ -1,0 +1,127 @@
+"""All that was gathered. `None` stands for what could not be read, and is never taken as empty."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpulet.doctor import stack
+from gpulet.doctor.objects import Event, Node, Pod, Quota, Workload
+from gpulet.doctor.resources import gpus_offered
+from gpulet.doctor.target import Target
+from gpulet.model.findings import NodeFacts, NodeReport, Unchecked
+
+HARDWARE_LABELS = (
+    "nvidia.com/gpu.present",
+    "feature.node.kubernetes.io/pci-10de.present",
+    "feature.node.kubernetes.io/pci-0300_10de.present",
+    "feature.node.kubernetes.io/pci-0302_10de.present",
+)
+CLOUD_LABELS = ("cloud.google.com/gke-accelerator", "k8s.amazonaws.com/accelerator")
+
+
+class LocalNode(NamedTuple):
+    """The machine that doctor runs on."""
+
+    name: str
+    boot_id: str | None
+    report: NodeReport
+    as_root: bool
+
+
+class Holder(NamedTuple):
+    pod: str
+    gpus: dict[str, int]
+
+
+class PluginConfig(NamedTuple):
+    config_map: str
+    files: dict[str, str]
+    key: str | None
+
+    @property
+    def text(self) -> str:
+        return self.files.get(self.key or "", "")
+
+
+@dataclass
+class Evidence:
+    target: Target
+    kubectl_flags: tuple[str, ...] = ()
+    """Those that make a suggested command reach the same cluster."""
+    was_read: bool = True
+    """False if the target itself could not be."""
+    unchecked: list[Unchecked] = field(default_factory=list)
+
+    pods: list[Pod] = field(default_factory=list)
+    """Those to judge."""
+    workloads: list[Workload] = field(default_factory=list)
+    nodes: dict[str, Node] | None = None
+    """Every node, or for a target that is on one node, just that."""
+    runtime_classes: dict[str, str] | None = None
+    """The handler of each."""
+    quotas: list[Quota] = field(default_factory=list)
+    daemon_sets: list[Workload] | None = None
+    """Those of device plugins."""
+    config_maps: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    # By the node's name.
+    reports: dict[str, NodeReport] = field(default_factory=dict)
+    usage: dict[str, dict[str, int]] | None = None
+    holders: dict[str, list[Holder]] = field(default_factory=dict)
+    stack_pods: dict[str, list[Pod]] = field(default_factory=dict)
+
+    # By the object's UID.
+    events: dict[str, list[Event]] = field(default_factory=dict)
+    logs: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def kubectl(self, *words: str, namespace: str = "") -> str:
+        scope = ("-n", namespace) if namespace else ()
+        return shlex.join(["kubectl", *self.kubectl_flags, *scope, *words])
+
+    def delete_command(self, pod: Pod) -> str:
+        return self.kubectl("delete", "pod", pod.metadata.name, namespace=pod.metadata.namespace)
+
+    def pods_in_role(self, node: str, *roles: stack.Role) -> list[Pod]:
+        return [pod for pod in self.stack_pods.get(node, ()) if stack.role_in(pod.spec) in roles]
+
+    def facts(self, node: str) -> NodeFacts:
+        return self.reports[node].facts if node in self.reports else NodeFacts()
+
+    def plugin_config(self, plugin: Pod) -> PluginConfig | None:
+        name = stack.config_map_name(plugin.spec)
+        files = self.config_maps.get(f"{plugin.metadata.namespace}/{name}")
+        node = (self.nodes or {}).get(plugin.spec.node_name)
+        if name is None or files is None or node is None:
+            return None
+        return PluginConfig(name, files, stack.config_key(plugin.spec, node, files))
+
+    def strategies(self, node: str) -> tuple[str, ...]:
+        """The device list strategies in use there; none if they are unknown."""
+        plugins = self.pods_in_role(node, *stack.PLUGINS)
+        if (reported := self.facts(node).strategies) or len(plugins) != 1:
+            return reported
+        config = self.plugin_config(plugins[0])
+        if stack.config_map_name(plugins[0].spec) and not config:
+            return ()
+        return stack.list_strategies(plugins[0].spec, config.text if config else "")
+
+    def gpu_nodes(self) -> list[Node]:
+        """Those that should offer GPUs.
+
+        NVIDIA's plain manifest runs its plugin on every node, so a plugin's pod only counts as a
+        sign of GPUs while no node shows a better one.
+        """
+        nodes = (self.nodes or {}).values()
+        certain = [node for node in nodes if _shows_gpus(node) or node.name in self.reports]
+        if certain or self.target.kind == "node":
+            return certain
+        return [node for node in nodes if self.pods_in_role(node.name, stack.Role.PLUGIN)]
+
+
+def _shows_gpus(node: Node) -> bool:
+    labels = node.metadata.labels
+    return (
+        bool(gpus_offered(node))
+        or any(labels.get(key) == "true" for key in HARDWARE_LABELS)
+        or any(labels.get(key, "").startswith("nvidia") for key in CLOUD_LABELS)
+    )

@@ -1,0 +1,249 @@
+"""Decides what to read about a target, and reads it. Nothing is judged here."""
+
+import asyncio
+from collections.abc import Iterable
+from http import HTTPStatus
+
+from msgspec.structs import replace
+
+from gpulet.doctor import stack
+from gpulet.doctor.census import PodCensus, take_report
+from gpulet.doctor.evidence import Evidence, LocalNode
+from gpulet.doctor.objects import ConfigMap, Event, Node, Pod, Quota, RuntimeClass, Workload
+from gpulet.doctor.reader import Reader, T
+from gpulet.doctor.resources import gpu_counts, gpus_offered, wants_gpu
+from gpulet.doctor.target import CLUSTER, KINDS, Target, object_path
+from gpulet.errors import InputError
+from gpulet.model.findings import Unchecked
+
+CORE, APPS = "/api/v1", "/apis/apps/v1"
+RUNTIME_CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
+UNFINISHED = "status.phase!=Succeeded"
+CREATE_FAILED, SANDBOX_FAILED = "FailedCreate", "FailedCreatePodSandBox"
+# Each of these takes a request of its own.
+MOST_LOGS = MOST_WORKLOADS = 20
+
+
+async def gather(reader: Reader, evidence: Evidence) -> None:
+    gathering = _Gathering(reader, evidence)
+    evidence.was_read = await gathering.read_target()
+    if not reader.is_cut_off:
+        await gathering.read_surroundings()
+    evidence.unchecked += reader.unchecked
+
+
+def add_local_node(evidence: Evidence, local: LocalNode) -> None:
+    """What root sees now beats what the agent last published. Other users see less."""
+    nodes = evidence.nodes or {}
+    same_boot = (n.name for n in nodes.values() if n.status.node_info.boot_id == local.boot_id)
+    name = local.name if local.name in nodes else next(same_boot, None)
+    if name is None and evidence.target.kind == CLUSTER:
+        name = local.name
+    if name and (local.as_root or name not in evidence.reports):
+        evidence.reports[name] = local.report
+
+
+class _Gathering:
+    def __init__(self, reader: Reader, evidence: Evidence) -> None:
+        self._reader, self._evidence, self._target = reader, evidence, evidence.target
+
+    async def read_target(self) -> bool:
+        evidence = self._evidence
+        if self._target.kind == CLUSTER:
+            await self._read_nodes()
+            if not self._reader.is_cut_off:
+                evidence.pods = await self._take_census()
+            return evidence.nodes is not None and evidence.usage is not None
+        if self._target.kind == "node":
+            if node := await self._get_target(Node):
+                evidence.nodes = {node.name: take_report(evidence, node)}
+                evidence.pods = await self._take_census(node.name)
+            return node is not None
+        if self._target.kind == "pod":
+            pod = await self._get_target(Pod)
+            evidence.pods = [pod] if pod else []
+            was_read = pod is not None
+        else:
+            workload = await self._get_target(Workload)
+            was_read = workload is not None and await self._read_members(workload)
+        if was_read:
+            homes = {pod.spec.node_name for pod in evidence.pods}
+            home = homes.pop() if len(homes) == 1 else ""
+            await self._read_nodes(home)
+            await self._take_census(home)
+        return was_read
+
+    async def read_surroundings(self) -> None:
+        evidence = self._evidence
+        classes = await self._reader.collect("runtime classes", RUNTIME_CLASSES, RuntimeClass)
+        if classes is not None:
+            evidence.runtime_classes = {each.metadata.name: each.handler for each in classes}
+        await self._read_config_maps()
+        await self._read_events()
+        short = [node for node in evidence.gpu_nodes() if _is_short_of_gpus(node)]
+        if short:
+            await self._read_daemon_sets()
+        for namespace in {w.metadata.namespace for w in evidence.workloads if w.missing_pods}:
+            path = object_path(CORE, namespace, "resourcequotas")
+            evidence.quotas += (
+                await self._reader.collect(f"{namespace}'s quotas", path, Quota) or ()
+            )
+
+        names = {node.name for node in short}
+        serving = (pod for pods in evidence.stack_pods.values() for pod in pods)
+        suspects = (p for p in serving if p.is_failing or p.spec.node_name in names)
+        await self._read_logs(sorted(suspects, key=lambda pod: not pod.is_failing), "GPU system")
+        is_wide = self._target.is_wide
+        pods = [pod for pod in evidence.pods if pod.statuses and (pod.is_failing or not is_wide)]
+        await self._read_logs(sorted(pods, key=lambda pod: not pod.is_failing), "workload")
+
+    async def _get_target(self, kind: type[T]) -> T | None:
+        found = await self._reader.get(self._target.subject, self._target.path, kind)
+        if found is None and self._reader.last_status == HTTPStatus.NOT_FOUND:
+            remedy = "check the name"
+            if self._target.kind == "pod":
+                remedy += (
+                    " and -n; for a pod that was never created, give deployment/NAME or job/NAME"
+                )
+            raise InputError(f"there is no {self._target.subject}; {remedy}")
+        return found
+
+    async def _read_members(self, workload: Workload) -> bool:
+        namespace, selector = self._target.namespace, _label_selector(workload)
+        self._evidence.workloads = [workload]
+        if workload.kind == "Deployment":
+            path = object_path(APPS, namespace, "replicasets")
+            sets = await self._reader.collect("its ReplicaSets", path, Workload, **selector)
+            if wanted := [replace(s, kind="ReplicaSet") for s in sets or () if s.spec.replicas]:
+                self._evidence.workloads = wanted
+        path = object_path(CORE, namespace, "pods")
+        pods = await self._reader.collect("its pods", path, Pod, **selector)
+        self._evidence.pods = [pod for pod in pods or () if not pod.metadata.deletion_timestamp]
+        return pods is not None
+
+    async def _read_nodes(self, only: str = "") -> None:
+        nodes: dict[str, Node] = {}
+
+        def take(node: Node) -> None:
+            nodes[node.name] = take_report(self._evidence, node)
+
+        query = {"fieldSelector": f"metadata.name={only}"} if only else {}
+        if await self._reader.scan("nodes", f"{CORE}/nodes", Node, take, **query):
+            self._evidence.nodes = nodes
+
+    async def _take_census(self, node: str = "") -> list[Pod]:
+        """Returns the pods that have to do with GPUs."""
+        census, scan = PodCensus(), self._reader.scan
+        selector = f"{UNFINISHED},spec.nodeName={node}" if node else UNFINISHED
+        what = "pods of all namespaces"
+        if await scan(what, f"{CORE}/pods", Pod, census.count, fieldSelector=selector):
+            census.complete(self._evidence)
+        elif self._target.kind == CLUSTER and self._reader.last_status == HTTPStatus.FORBIDDEN:
+            namespace = self._target.namespace
+            path = object_path(CORE, namespace, "pods")
+            await scan(f"{namespace}'s pods", path, Pod, census.count, fieldSelector=selector)
+        return census.gpu_pods
+
+    async def _read_config_maps(self) -> None:
+        names = {
+            (pod.metadata.namespace, name)
+            for pods in self._evidence.stack_pods.values()
+            for pod in pods
+            if (name := stack.config_map_name(pod.spec))
+        }
+        for namespace, name in sorted(names):
+            path = object_path(CORE, namespace, "configmaps", name)
+            if found := await self._reader.get(f"configmap/{namespace}/{name}", path, ConfigMap):
+                self._evidence.config_maps[f"{namespace}/{name}"] = found.data
+
+    async def _read_events(self) -> None:
+        evidence, is_cluster = self._evidence, self._target.kind == CLUSTER
+        path = object_path(CORE, "" if is_cluster else self._target.namespace, "events")
+        starting = {p.metadata.uid for p in evidence.pods if p.status.phase == "Pending"}
+        if starting:
+            await self._keep_events(path, SANDBOX_FAILED, starting)
+        if is_cluster:
+            await self._read_stalled_workloads()
+        elif stalled := {w.metadata.uid for w in evidence.workloads if w.missing_pods}:
+            await self._keep_events(path, CREATE_FAILED, stalled)
+
+    async def _keep_events(self, path: str, reason: str, uids: set[str]) -> None:
+        def take(event: Event) -> None:
+            if event.involved_object.uid in uids:
+                self._evidence.events.setdefault(event.involved_object.uid, []).append(event)
+
+        what = f"{reason} events"
+        await self._reader.scan(what, path, Event, take, fieldSelector=f"reason={reason}")
+
+    async def _read_stalled_workloads(self) -> None:
+        """Only its events lead to a workload that has no pod."""
+        events = await self._reader.collect(
+            f"{CREATE_FAILED} events",
+            f"{CORE}/events",
+            Event,
+            fieldSelector=f"reason={CREATE_FAILED}",
+        )
+        owners: dict[Target, None] = {}
+        for event in sorted(events or (), key=lambda each: "nvidia" not in each.message):
+            owner = event.involved_object
+            if owner.kind.lower() in KINDS:
+                owners[Target(owner.kind.lower(), owner.namespace, owner.name)] = None
+                self._evidence.events.setdefault(owner.uid, []).append(event)
+        for target in self._some(
+            list(owners), MOST_WORKLOADS, "workloads that failed to make pods"
+        ):
+            workload = await self._reader.get(target.subject, target.path, Workload)
+            if workload and wants_gpu(workload.spec.template.spec):
+                self._evidence.workloads.append(workload)
+
+    async def _read_daemon_sets(self) -> None:
+        found = await self._reader.collect("DaemonSets", f"{APPS}/daemonsets", Workload)
+        if found is None:
+            return
+        plugins = (
+            each for each in found if stack.role_in(each.spec.template.spec) in stack.PLUGINS
+        )
+        self._evidence.daemon_sets = [replace(each, kind="DaemonSet") for each in plugins]
+        for each in self._evidence.daemon_sets:
+            if each.missing_pods and each.metadata.uid not in self._evidence.events:
+                path = object_path(CORE, each.metadata.namespace, "events")
+                await self._keep_events(path, CREATE_FAILED, {each.metadata.uid})
+
+    async def _read_logs(self, pods: list[Pod], kind: str) -> None:
+        async def read(pod: Pod) -> None:
+            path = Target("pod", pod.metadata.namespace, pod.metadata.name).path
+            for container in _containers_with_logs(pod):
+                what = f"the log of {container} in {pod.subject}"
+                if text := await self._reader.log(what, path, container):
+                    self._evidence.logs.setdefault(pod.metadata.uid, {})[container] = text
+
+        await asyncio.gather(*map(read, self._some(pods, MOST_LOGS, f"{kind} pods' logs")))
+
+    def _some(self, items: list[T], most: int, what: str) -> list[T]:
+        if len(items) > most:
+            why = f"one run reads {most}; name a pod, node or workload to have it read"
+            self._evidence.unchecked.append(Unchecked(f"{len(items) - most:,} more {what}", why))
+        return items[:most]
+
+
+def _is_short_of_gpus(node: Node) -> bool:
+    offered = gpus_offered(node)
+    return not offered or offered != gpu_counts(node.status.allocatable)
+
+
+def _containers_with_logs(pod: Pod) -> Iterable[str]:
+    for status in pod.statuses:
+        has_run = not status.state.waiting or status.last_state.terminated
+        is_past = status in pod.status.init_container_statuses and status.state.terminated
+        if has_run and (status.failures or not is_past):
+            yield status.name
+
+
+def _label_selector(workload: Workload) -> dict[str, str]:
+    forms = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
+    selector = workload.spec.selector
+    terms = [f"{key}={value}" for key, value in selector.match_labels.items()]
+    terms += [
+        forms[e.operator].format(e.key, ",".join(e.values)) for e in selector.match_expressions
+    ]
+    return {"labelSelector": ",".join(terms)}

@@ -1,0 +1,74 @@
+"""Doctor's only way to the API server: it reads, and a read that fails becomes a note."""
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import TypeVar
+
+from gpulet.cluster import listing
+from gpulet.cluster.api import Api, ApiError
+from gpulet.model.findings import Unchecked
+
+LOG_TAIL = {"tailLines": "300", "limitBytes": str(256 << 10)}
+REFUSALS: dict[int | None, str] = {
+    HTTPStatus.UNAUTHORIZED: "the API server does not accept your credentials; sign in again",
+    HTTPStatus.FORBIDDEN: "forbidden; ask for permission to read this",
+    HTTPStatus.NOT_FOUND: "not found",
+}
+
+Progress = Callable[[str, int, int | None], None]
+T = TypeVar("T")
+
+
+class Reader:
+    def __init__(self, api: Api, progress: Progress) -> None:
+        self._api = api
+        self._progress = progress
+        self._has_answered = False
+        self.unchecked: list[Unchecked] = []
+        self.last_status: int | None = None
+        self.is_cut_off = False
+        """Whether the first request got nowhere, after which no other is worth its wait."""
+
+    async def get(self, what: str, path: str, kind: type[T]) -> T | None:
+        try:
+            found = await listing.get(self._api, path, kind)
+        except ApiError as error:
+            self._note(what, error)
+            return None
+        self._has_answered = True
+        return found
+
+    async def scan(
+        self, what: str, path: str, kind: type[T], take: Callable[[T], object], **query: str
+    ) -> bool:
+        """Returns whether `take` was given the whole list."""
+        try:
+            async for item in listing.items(
+                self._api, path, kind, query, lambda done, total: self._progress(what, done, total)
+            ):
+                take(item)
+        except ApiError as error:
+            self._note(what, error)
+            return False
+        self._has_answered = True
+        return True
+
+    async def collect(self, what: str, path: str, kind: type[T], **query: str) -> list[T] | None:
+        found: list[T] = []
+        return found if await self.scan(what, path, kind, found.append, **query) else None
+
+    async def log(self, what: str, pod_path: str, container: str) -> str | None:
+        """For a container that waits to restart, the kubelet gives the log of its last run."""
+        query = {"container": container, **LOG_TAIL}
+        try:
+            return await listing.get_text(self._api, f"{pod_path}/log", query)
+        except ApiError as error:
+            self._note(what, error)
+            return None
+
+    def _note(self, what: str, error: ApiError) -> None:
+        self.last_status = error.status
+        self.is_cut_off = error.is_outage and not self._has_answered
+        self._has_answered |= not error.is_outage
+        why = REFUSALS.get(error.status, str(error))
+        self.unchecked.append(Unchecked("the cluster" if self.is_cut_off else what, why))

@@ -1,0 +1,91 @@
+"""What pods ask for and nodes offer, counted as the scheduler counts."""
+
+import difflib
+import functools
+import re
+from collections import Counter
+
+from gpulet.doctor.objects import Amounts, Container, Node, PodSpec
+
+DOMAIN = "nvidia.com"
+GPU = f"{DOMAIN}/gpu"
+# NVIDIA's network operator uses the same domain.
+NETWORK_DEVICES = re.compile("hostdev|mlnx|rdma|roce|sriov")
+UNIT = 1000
+"""Amounts are in thousandths, so that sums of millicores are exact."""
+
+QUANTITY = re.compile(r"([+-]?[\d.]+(?:[eE][+-]?\d+)?)(.*)")
+MULTIPLES = {
+    **{name: 1000.0**power for power, name in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
+    **{f"{name}i": 1024.0**power for power, name in enumerate("KMGTPE", 1)},
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def amount(quantity: str) -> int:
+    parts = QUANTITY.fullmatch(quantity)
+    try:
+        return round(float(parts[1]) * MULTIPLES[parts[2]] * UNIT) if parts else 0
+    except (KeyError, OverflowError, ValueError):
+        return 0
+
+
+def show(resource: str, thousandths: int) -> str:
+    if resource.startswith(("memory", "hugepages", "ephemeral")):
+        return f"{thousandths / UNIT / 2**30:.4g}Gi"
+    return f"{thousandths / UNIT:g}"
+
+
+@functools.lru_cache(maxsize=4096)
+def is_gpu(resource: str) -> bool:
+    return resource.startswith(f"{DOMAIN}/") and not NETWORK_DEVICES.search(resource)
+
+
+@functools.lru_cache(maxsize=4096)
+def has_misspelt_domain(resource: str) -> bool:
+    domain = resource.rpartition("/")[0]
+    return domain != DOMAIN and difflib.SequenceMatcher(None, domain, DOMAIN).ratio() >= 0.75
+
+
+def means_gpu(resource: str) -> bool:
+    return is_gpu(resource) or has_misspelt_domain(resource)
+
+
+def gpu_counts(amounts: Amounts) -> dict[str, int]:
+    counts = {name: amount(text) // UNIT for name, text in amounts.items() if means_gpu(name)}
+    return {name: count for name, count in counts.items() if count}
+
+
+def gpus_asked(container: Container) -> dict[str, int]:
+    return gpu_counts(container.resources.limits)
+
+
+def gpus_offered(node: Node) -> dict[str, int]:
+    return gpu_counts(node.status.capacity)
+
+
+def wants_gpu(spec: PodSpec) -> bool:
+    return any(map(gpus_asked, spec.all_containers))
+
+
+def requests(spec: PodSpec) -> Counter[str]:
+    """Init containers run one at a time, beside the sidecars that were started before them."""
+    running: Counter[str] = Counter(pods=UNIT)
+    peak: Counter[str] = Counter()
+    for container in spec.init_containers:
+        if container.restart_policy == "Always":
+            _add(running, container)
+        else:
+            peak |= _add(running.copy(), container)
+    for container in spec.containers:
+        _add(running, container)
+    running |= peak
+    for name, quantity in spec.overhead.items():
+        running[name] += amount(quantity)
+    return running
+
+
+def _add(total: Counter[str], container: Container) -> Counter[str]:
+    for name, quantity in (container.resources.limits | container.resources.requests).items():
+        total[name] += amount(quantity)
+    return total

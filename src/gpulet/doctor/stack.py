@@ -1,0 +1,93 @@
+"""Tells the pods that serve GPUs, NVIDIA's and gpulet's, and reads their settings."""
+
+import enum
+import functools
+import itertools
+from typing import Any
+
+import yaml
+
+from gpulet.doctor.objects import Container, Node, PodSpec
+
+CONFIG_LABEL = "nvidia.com/device-plugin.config"
+PLUGIN_NAMES = {"nvidia-device-plugin", "nvidia-device-plugin-ctr", "nvidia-gpu-device-plugin"}
+
+
+class Role(enum.StrEnum):
+    AGENT = "gpulet's agent"
+    PLUGIN = "NVIDIA's device plugin"
+    TOOLKIT = "NVIDIA's toolkit"
+    DRIVER = "NVIDIA's driver container"
+
+
+PLUGINS = (Role.AGENT, Role.PLUGIN)
+ROLES_BY_NAME = {
+    **dict.fromkeys(PLUGIN_NAMES, Role.PLUGIN),
+    "nvidia-container-toolkit-ctr": Role.TOOLKIT,
+    "nvidia-driver-ctr": Role.DRIVER,
+}
+
+
+def role_of(container: Container) -> Role | None:
+    program = container.command[0].rpartition("/")[2] if container.command else ""
+    if "gpulet" in program + container.image and "agent" in container.command + container.args:
+        return Role.AGENT
+    return Role.PLUGIN if program in PLUGIN_NAMES else ROLES_BY_NAME.get(container.name)
+
+
+def main_container(spec: PodSpec) -> Container | None:
+    return next(filter(role_of, spec.containers), None)
+
+
+def role_in(spec: PodSpec) -> Role | None:
+    return next(filter(None, map(role_of, spec.containers)), None)
+
+
+def setting(spec: PodSpec, name: str) -> str | None:
+    """A flag, or else its variable. NVIDIA's charts give some of them to a sidecar."""
+    flag = f"--{name.lower().replace('_', '-')}"
+    for container in sorted(spec.containers, key=lambda each: role_of(each) is None):
+        for word, following in itertools.pairwise([*container.command, *container.args, ""]):
+            given, equals, value = word.partition("=")
+            if given == flag:
+                return value if equals else following
+        if variable := container.variable(name):
+            return variable
+    return None
+
+
+def config_map_name(spec: PodSpec) -> str | None:
+    """The ConfigMap whose keys are config files, of which the node's label picks one."""
+    folder = setting(spec, "CONFIG_FILE_SRCDIR")
+    mounts = (mount for container in spec.containers for mount in container.volume_mounts)
+    names = {mount.name for mount in mounts if mount.mount_path == folder}
+    return next((v.config_map.name for v in spec.volumes if v.config_map and v.name in names), None)
+
+
+def config_key(spec: PodSpec, node: Node, files: dict[str, str]) -> str | None:
+    label = node.metadata.labels.get(setting(spec, "NODE_LABEL") or CONFIG_LABEL)
+    fallback = "default" if "default" in files else next(iter(files)) if len(files) == 1 else None
+    return label or setting(spec, "DEFAULT_CONFIG") or fallback
+
+
+def config_value(text: str, *keys: str) -> object:
+    value = _parse(text)
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def list_strategies(spec: PodSpec, config: str) -> tuple[str, ...]:
+    default = "native" if role_in(spec) is Role.AGENT else "envvar"
+    in_file = config_value(config, "flags", "plugin", "deviceListStrategy")
+    given = setting(spec, "DEVICE_LIST_STRATEGY") or in_file or default
+    names = given.split(",") if isinstance(given, str) else given if isinstance(given, list) else []
+    return tuple(name.strip() for name in names if isinstance(name, str))
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return None  # The plugin's own log tells what is wrong with it.

@@ -1,0 +1,58 @@
+"""What doctor is asked about."""
+
+from urllib.parse import quote
+
+from gpulet.errors import InputError, suggest
+from gpulet.model.base import Value
+
+CLUSTER = "cluster"
+# The API group and the short name of each kind.
+KINDS = {
+    "pod": ("/api/v1", "po"),
+    "node": ("/api/v1", "no"),
+    "deployment": ("/apis/apps/v1", "deploy"),
+    "replicaset": ("/apis/apps/v1", "rs"),
+    "statefulset": ("/apis/apps/v1", "sts"),
+    "daemonset": ("/apis/apps/v1", "ds"),
+    "job": ("/apis/batch/v1", "job"),
+}
+
+
+class Target(Value, frozen=True):
+    kind: str = CLUSTER
+    namespace: str = ""
+    name: str = ""
+
+    @property
+    def subject(self) -> str:
+        names = [self.kind, self.namespace, self.name]
+        return "/".join(filter(None, names)) if self.name else "the cluster"
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its pods are found by looking, and not named."""
+        return self.kind in (CLUSTER, "node")
+
+    @property
+    def path(self) -> str:
+        return object_path(KINDS[self.kind][0], self.namespace, f"{self.kind}s", self.name)
+
+
+def object_path(group: str, namespace: str, *names: str) -> str:
+    segments = ("namespaces", namespace, *names) if namespace else names
+    return "/".join([group, *(quote(segment, safe="") for segment in segments)])
+
+
+def parse_target(text: str | None, namespace: str) -> Target:
+    """Takes NAME, KIND/NAME, or a finding's subject, KIND/NAMESPACE/NAME."""
+    if text is None:
+        return Target(namespace=namespace)
+    parts = text.split("/")
+    if len(parts) > 3 or {"", ".", ".."}.intersection(parts):
+        raise InputError(f"{text!r} names nothing; write POD or KIND/NAME")
+    word = parts[0].lower().partition(".")[0] if len(parts) > 1 else "pod"
+    for kind, (_, short) in KINDS.items():
+        if word in (kind, f"{kind}s", short):
+            namespace = parts[1] if len(parts) == 3 else namespace
+            return Target(kind, "" if kind == "node" else namespace, parts[-1])
+    raise InputError(f"unknown kind {parts[0]!r}; {suggest(word, KINDS)}")

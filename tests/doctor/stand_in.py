@@ -1,0 +1,120 @@
+"""A cluster that is only read: objects by path, with the API's paging and selectors."""
+
+import asyncio
+import contextlib
+import gzip
+import json
+import re
+import threading
+import urllib.parse
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from gpulet.cluster.api import ApiError
+from gpulet.doctor.evidence import Evidence
+from gpulet.doctor.gather import gather
+from gpulet.doctor.judge import judge
+from gpulet.doctor.reader import Reader
+from gpulet.doctor.target import parse_target
+
+PATH = re.compile(r"/(?:api|apis/[^/]+)/v1/(?:namespaces/([^/]+)/)?(\w+)(?:/([^/]+))?(/log)?")
+
+
+class StandIn:
+    def __init__(self, *objects):
+        self.objects = list(objects)
+        self.logs = {}
+        """By the names of pod and container."""
+        self.refusals = {}
+        """A status for each path that matches the key."""
+        self.requests = []
+
+    def add(self, content):
+        self.objects.append(content)
+        return content
+
+    def evidence(self, target=None, flags=()):
+        evidence = Evidence(parse_target(target, "default"), flags)
+        asyncio.run(gather(Reader(self, lambda *_: None), evidence))
+        return evidence
+
+    def diagnose(self, target=None):
+        return judge(self.evidence(target))
+
+    async def send(self, request):
+        status, content = self.answer(request.method, request.path, request.query)
+        if status != 200:
+            raise ApiError(f"answered {status}", status)
+        return content
+
+    def answer(self, method, path, query):
+        self.requests.append((method, path, dict(query)))
+        for pattern, status in self.refusals.items():
+            if re.search(pattern, path):
+                return status, b"{}"
+        namespace, plural, name, log = PATH.fullmatch(path).groups()
+        if log:
+            return 200, self.logs.get((name, query["container"]), "").encode()
+        found = [
+            each
+            for each in self.objects
+            if plural in (each["kind"].lower() + ending for ending in ("s", "es"))
+            and namespace in (None, each["metadata"].get("namespace"))
+            and name in (None, each["metadata"]["name"])
+            and _is_selected(each, query)
+        ]
+        if name:
+            return (200, json.dumps(found[0]).encode()) if found else (404, b"{}")
+        start = int(query.get("continue", 0))
+        end = start + int(query["limit"])
+        metadata = {"continue": str(end)} if found[end:] else {}
+        if found[end:] and "fieldSelector" not in query:
+            metadata["remainingItemCount"] = len(found) - end
+        items = [{k: v for k, v in each.items() if k != "kind"} for each in found[start:end]]
+        return 200, json.dumps({"metadata": metadata, "items": items}).encode()
+
+    @contextlib.contextmanager
+    def served(self, folder):
+        """Yields a kubeconfig for it."""
+        with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+            server.cluster = self
+            threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+            cluster = {"server": f"http://127.0.0.1:{server.server_port}"}
+            config = {
+                "clusters": [{"name": "test", "cluster": cluster}],
+                "contexts": [
+                    {"name": "test", "context": {"cluster": "test"}},
+                    {"name": "team", "context": {"cluster": "test", "namespace": "team"}},
+                ],
+                "current-context": "test",
+            }
+            (folder / "kubeconfig").write_text(json.dumps(config))
+            try:
+                yield str(folder / "kubeconfig")
+            finally:
+                server.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        url = urllib.parse.urlsplit(self.path)
+        query = dict(urllib.parse.parse_qsl(url.query))
+        status, content = self.server.cluster.answer(self.command, url.path, query)
+        self.send_response(status)
+        self.end_headers()
+        is_packed = status == 200 and self.headers["Accept-Encoding"] == "gzip"
+        self.wfile.write(gzip.compress(content) if is_packed else content)
+
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+
+def _is_selected(content, query):
+    for field, sign, value in re.findall(r"([\w.]+)(!?=)([^,]*)", query.get("fieldSelector", "")):
+        top, _, inner = field.partition(".")
+        actual = content[top].get(inner, "") if inner else content[top]
+        if (actual == value) != (sign == "="):
+            return False
+    labels = re.findall(r"([^,=]+)=([^,]*)", query.get("labelSelector", ""))
+    return dict(labels).items() <= content["metadata"].get("labels", {}).items()

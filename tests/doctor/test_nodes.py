@@ -1,0 +1,208 @@
+"""Nodes, and NVIDIA's pods on them, as a laptop sees them."""
+
+import pytest
+
+from tests.doctor.manifests import (
+    GPU,
+    SYSTEM,
+    OneNode,
+    agent_pod,
+    container,
+    crash,
+    event,
+    ids,
+    meta,
+    node,
+    plugin_pod,
+    pod,
+    system_pod,
+    toolkit_pod,
+    tree,
+    variables,
+    workload,
+)
+
+PLUGIN_LOG = ("plugin-a", "nvidia-device-plugin-ctr")
+VARIABLE = "ACCEPT_NVIDIA_VISIBLE_DEVICES_ENVVAR_WHEN_UNPRIVILEGED"
+MOUNTS = "ACCEPT_NVIDIA_VISIBLE_DEVICES_AS_VOLUME_MOUNTS"
+SHARING = f"sharing: {{timeSlicing: {{resources: [{{name: {GPU}, replicas: 4}}]}}}}"
+
+
+@pytest.mark.parametrize("gpulet", [True, False])
+@pytest.mark.parametrize("target", [None, "job", "node/a"])
+def test_a_well_cluster_has_no_finding(target, gpulet):
+    assert OneNode(gpulet=gpulet).diagnose(target).is_well
+
+
+@pytest.mark.parametrize(
+    ("id", "line"),
+    [
+        ("plugin-missing-symbol", "undefined symbol: nvmlDeviceGetPciInfo_v3"),
+        ("plugin-needs-minor", "panic: error getting GPU device minor number: Not Supported"),
+        ("plugin-driver-mismatch", "failed to initialize NVML: Driver/library version mismatch"),
+        ("plugin-driver-not-loaded", "failed to initialize NVML: Driver Not Loaded"),
+        ("plugin-lacks-driver", "Failed to initialize NVML: could not load NVML library."),
+        ("plugin-lacks-driver", "factory.go:118] Incompatible strategy detected auto"),
+        ("plugin-gpu-lost", "error getting device handle for index '1': GPU is lost"),
+        ("plugin-bad-config", "unable to load config: unable to finalize config"),
+        ("plugin-bad-mig", "invalid MIG configuration: at least one device"),
+        ("plugin-lacks-privilege", "error getting MIG profile: Insufficient Permissions"),
+        ("plugin-mps-down", "error waiting for MPS daemon: error checking MPS daemon health"),
+        ("plugin-cannot-register", "Could not register device plugin: context deadline exceeded"),
+    ],
+)
+def test_the_plugins_log_counts_only_on_a_node_that_is_short_of_gpus(id, line):
+    cluster = OneNode()
+    cluster.logs[PLUGIN_LOG] = line
+    assert cluster.diagnose().is_well
+    cluster.lose_capacity()
+    assert tree(cluster.diagnose()) == {id: ["no-gpu-capacity"]}
+
+
+@pytest.mark.parametrize(
+    ("id", "line"),
+    [
+        (
+            "driver-unsigned",
+            "modprobe: ERROR: could not insert 'nvidia': Key was rejected by service",
+        ),
+        ("driver-blocked", "ERROR: The Nouveau kernel driver is currently in use by your system."),
+        ("system-pod-failing", "Could not resolve Linux kernel version"),
+    ],
+)
+def test_the_driver_containers_log(id, line):
+    cluster = OneNode()
+    driver = cluster.add(system_pod("driver", "a", container("nvidia-driver-ctr")))
+    cluster.logs["driver-a", "nvidia-driver-ctr"] = line
+    assert cluster.diagnose().is_well
+    crash(driver)
+    cluster.lose_capacity()
+    assert list(tree(cluster.diagnose())) == [id]
+
+
+def test_a_plugin_without_the_driver_is_told_to_use_the_class_that_exists():
+    cluster = OneNode()
+    cluster.lose_capacity()
+    cluster.logs[PLUGIN_LOG] = "could not load NVML library"
+    assert f"-n {SYSTEM} patch daemonset plugin" in cluster.diagnose().findings[0].fix
+
+
+@pytest.mark.parametrize("target", [None, "node/cpu"])
+def test_a_plugin_on_a_node_without_gpus_is_no_alarm(target):
+    cluster = OneNode()
+    cluster.objects += [node("cpu", 0), plugin_pod("cpu")]
+    cluster.logs["plugin-cpu", "nvidia-device-plugin-ctr"] = "Incompatible strategy detected auto"
+    assert cluster.diagnose(target).is_well
+
+
+def test_an_xid_explains_unhealthy_gpus_and_a_pod_that_waits_for_them():
+    cluster = OneNode()
+    cluster.node["status"]["allocatable"][GPU] = "3"
+    cluster.add(pod("waiting", 3))
+    cluster.logs[PLUGIN_LOG] = (
+        "XidCriticalError: Xid=79 on Device=GPU-1; marking device as unhealthy."
+    )
+    assert tree(cluster.diagnose()) == {"plugin-saw-xid": ["gpus-unhealthy", "pending-unhealthy"]}
+    running = cluster.diagnose("job")
+    assert running.is_well and "plugin-saw-xid" in running.unchecked[-1].what
+
+
+@pytest.mark.parametrize(
+    ("spec", "refusal", "said"),
+    [
+        (None, None, "no DaemonSet runs"),
+        ({"nodeSelector": {"gpu": "yes"}}, None, "the node lacks the label gpu=yes"),
+        ({}, "violates PodSecurity", "are refused: violates PodSecurity"),
+    ],
+)
+def test_a_gpu_node_without_a_plugin(spec, refusal, said):
+    cluster = OneNode()
+    cluster.objects.remove(cluster.plugin)
+    assert cluster.diagnose().is_well  # Something else serves its GPUs.
+    cluster.lose_capacity()
+    if spec is not None:
+        cluster.plugin["spec"] |= spec
+        status = {"desiredNumberScheduled": int(bool(refusal))}
+        daemons = cluster.add(workload("DaemonSet", "plugin", cluster.plugin, status, SYSTEM))
+        cluster.add(event(daemons, "FailedCreate", refusal or ""))
+    diagnosis = cluster.diagnose("node/a")
+    assert tree(diagnosis) == {"plugin-absent": ["no-gpu-capacity"]}
+    assert said in diagnosis.findings[0].evidence[0]
+
+
+def test_two_plugins_unless_one_is_on_its_way_out():
+    cluster = OneNode()
+    rival = cluster.add(agent_pod("a"))
+    assert ids(cluster.diagnose()) == {"two-plugins"}
+    rival["metadata"]["deletionTimestamp"] = "2025-01-01T00:00:00Z"
+    assert cluster.diagnose().is_well
+
+
+def with_config(files, label):
+    cluster = OneNode()
+    cluster.node["metadata"]["labels"]["nvidia.com/device-plugin.config"] = label
+    mounts = [{"name": "all", "mountPath": "/all"}]
+    sidecar = container("sidecar", env=variables(CONFIG_FILE_SRCDIR="/all"), volumeMounts=mounts)
+    cluster.plugin["spec"]["containers"].insert(0, sidecar)
+    cluster.plugin["spec"]["volumes"] = [{"name": "all", "configMap": {"name": "configs"}}]
+    cluster.add({"kind": "ConfigMap", "metadata": meta("configs", SYSTEM), "data": files})
+    return cluster
+
+
+@pytest.mark.parametrize(
+    ("label", "capacity", "expected"),
+    [
+        ("sharde", "4", {"config-key-missing"}),
+        ("shared", "4", {"sharing-ignored"}),
+        ("shared", "16", set()),
+        ("whole", "4", set()),
+        ("garbled", "4", set()),
+    ],
+)
+def test_the_config_map(label, capacity, expected):
+    cluster = with_config({"shared": SHARING, "whole": "version: v1", "garbled": "["}, label)
+    for amounts in cluster.node["status"].values():
+        amounts[GPU] = capacity
+    assert ids(cluster.diagnose()) == expected
+
+
+@pytest.mark.parametrize("state", ["failed", "success"])
+def test_the_mig_manager(state):
+    cluster = OneNode()
+    cluster.node["metadata"]["labels"]["nvidia.com/mig.config.state"] = state
+    assert ids(cluster.diagnose()) == ({"mig-config-failed"} if state == "failed" else set())
+
+
+@pytest.mark.parametrize(
+    ("strategy", "toolkit", "expected"),
+    [
+        ("", {}, {"operator-exposes-all"}),
+        ("", {"NVIDIA_RUNTIME_SET_AS_DEFAULT": "false"}, set()),
+        ("", {VARIABLE: "false"}, {"operator-ignores-variable"}),
+        ("volume-mounts", {VARIABLE: "false"}, {"operator-ignores-mounts"}),
+        ("volume-mounts", {VARIABLE: "false", MOUNTS: "true"}, set()),
+        ("cdi-annotations,cdi-cri", {VARIABLE: "false"}, set()),
+    ],
+)
+def test_the_toolkits_settings(strategy, toolkit, expected):
+    cluster = OneNode()
+    cluster.plugin["spec"]["containers"][0]["args"] = [f"--device-list-strategy={strategy}"]
+    cluster.objects += [toolkit_pod("a", **toolkit), pod("notebook", 0, on="a")]
+    exposure = expected & {"operator-exposes-all"}
+    assert ids(cluster.diagnose()) == expected
+    assert ids(cluster.diagnose("notebook")) == exposure
+    assert ids(cluster.diagnose("job")) == expected - exposure
+
+
+def test_ignored_mounts_explain_cuda_error_35_and_are_named_once_for_all_nodes():
+    cluster = with_config({"x": "flags: {plugin: {deviceListStrategy: [volume-mounts]}}"}, "x")
+    cluster.objects += [node("b"), plugin_pod("b", DEVICE_LIST_STRATEGY="volume-mounts")]
+    cluster.objects += [toolkit_pod(name, **{VARIABLE: "false"}) for name in "ab"]
+    crash(cluster.pod)
+    cluster.logs["job", "main"] = "CUDA driver version is insufficient for CUDA runtime version"
+    (root,) = cluster.diagnose().findings
+    assert (root.subject, root.symptoms[0].id) == (
+        f"daemonset/{SYSTEM}/toolkit",
+        "cuda-driver-insufficient",
+    )
+    assert root.fix.endswith(f'+     - name: {MOUNTS}\n+       value: "true"')

@@ -1,0 +1,285 @@
+"""Each check of a pod: with the fault, and with its nearest harmless neighbour."""
+
+import pytest
+
+from tests.doctor.manifests import (
+    GPU,
+    OneNode,
+    container,
+    crash,
+    event,
+    ids,
+    node,
+    pod,
+    publish,
+    runtime_class,
+    tree,
+    variables,
+)
+from tests.doctor.stand_in import StandIn
+
+NO_DRIVER = "Failed to allocate (error code CUDA driver version is insufficient for CUDA runtime)"
+WITH_TOOLKIT = {"runc": None, "nvidia": "/usr/bin/nvidia-container-runtime"}
+
+
+@pytest.fixture(params=[True, False], ids=["broken", "well"])
+def broken(request):
+    return request.param
+
+
+def assert_finds(cluster, broken, *expected):
+    diagnosis = cluster.diagnose("job")
+    assert ids(diagnosis) == (set(expected) if broken else set())
+    return diagnosis
+
+
+@pytest.mark.parametrize(
+    ("asked", "offered", "id", "meant"),
+    [
+        ("nvdia.com/gpu", GPU, "resource-misspelt", GPU),
+        ("nvdia.com/mig-1g.5gb", "nvidia.com/mig-1g.5gb", "resource-misspelt", None),
+        ("nvidia.com/gpus", GPU, "resource-misspelt", GPU),
+        (GPU, f"{GPU}.shared", "resource-not-offered", None),
+        ("nvidia.com/mig-1g.5gb", "nvidia.com/mig-1g.6gb", "resource-not-offered", None),
+    ],
+)
+def test_a_wrong_resource_name_explains_why_the_pod_is_pending(asked, offered, id, meant):
+    cluster = StandIn(
+        node("a", resource=offered), pod("job", main=container(gpus=1, resource=asked))
+    )
+    diagnosis = cluster.diagnose()
+    assert tree(diagnosis) == {id: ["pending-no-gpus"]}
+    assert diagnosis.findings[0].fix.endswith(f"+         {meant or offered}: 1")
+
+
+@pytest.mark.parametrize("resource", ["amd.com/gpu", "nvidia.com/hostdev", "intel.com/gpu"])
+def test_other_devices_are_left_alone(resource):
+    other = pod("other", main=container(gpus=1, resource=resource))
+    assert StandIn(node("a"), other).diagnose().is_well
+
+
+def test_a_limit_on_a_sibling(broken):
+    cluster = OneNode()
+    cluster.spec["containers"].append(container("trainer", 0 if broken else 1))
+    cluster.pod["status"]["containerStatuses"].append({"name": "trainer"})
+    cluster.logs["job", "trainer"] = "RuntimeError: Found no NVIDIA driver" if broken else "epoch 1"
+    assert_finds(cluster, broken, "limit-on-sibling")
+
+
+@pytest.mark.parametrize("claims", [[], [{"name": "gpu"}]])
+def test_no_limit_at_all(claims):
+    cluster = OneNode()
+    cluster.main["resources"] = {"claims": claims}
+    assert cluster.diagnose("job").examined == "pod/default/job, which has no GPU limit"
+    cluster.logs["job", "main"] = "sh: nvidia-smi: command not found"
+    assert_finds(cluster, not claims, "no-gpu-requested")
+
+
+def test_the_variable_in_place_of_a_request(broken):
+    cluster = OneNode(gpulet=True)
+    cluster.main["resources"] = {}
+    cluster.main["env"] = variables(NVIDIA_VISIBLE_DEVICES="all" if broken else "void")
+    assert_finds(cluster, broken, "relies-on-variable")
+    assert bool(cluster.diagnose().findings) == broken
+    cluster.pod["metadata"]["ownerReferences"] = [{"kind": "DaemonSet", "name": "monitor"}]
+    assert cluster.diagnose().is_well
+
+
+def test_the_variable_beside_a_request_matters_under_envvar_only(broken):
+    cluster = OneNode(gpulet=not broken)
+    cluster.main["env"] = variables(NVIDIA_VISIBLE_DEVICES="all")
+    assert_finds(cluster, broken, "variable-overrides-request")
+
+
+@pytest.mark.parametrize(
+    ("value", "hides"),
+    [("", True), ("-1", True), ("3,0", True), ("0", False), ("0,1", False), ("$(RANK)", False)],
+)
+def test_cuda_visible_devices(value, hides):
+    cluster = OneNode()
+    cluster.main["env"] = variables(CUDA_VISIBLE_DEVICES=value)
+    assert_finds(cluster, hides, "cuda-devices-hidden")
+
+
+def test_a_variable_from_elsewhere_is_not_taken_for_empty():
+    cluster = OneNode()
+    cluster.main["env"] = [{"name": "CUDA_VISIBLE_DEVICES", "valueFrom": {"fieldRef": {}}}]
+    assert cluster.diagnose("job").is_well
+
+
+def test_privilege(broken):
+    cluster = OneNode()
+    cluster.main["securityContext"] = {"privileged": broken}
+    assert_finds(cluster, broken, "privileged-sees-all")
+
+
+def test_a_handler_that_the_node_lacks(broken):
+    cluster = OneNode(gpulet=True)
+    publish(cluster.node, handlers=WITH_TOOLKIT)
+    cluster.add(runtime_class("gpu", "nvdia" if broken else "nvidia"))
+    cluster.spec["runtimeClassName"], cluster.pod["status"] = "gpu", {"phase": "Pending"}
+    diagnosis = assert_finds(cluster, broken, "runtime-handler-missing")
+    assert all("nvdia and nvidia" in each.remedy for each in diagnosis.findings)
+
+
+def test_a_sandbox_event_counts_only_while_the_pod_has_not_started(broken):
+    cluster = OneNode()
+    message = 'failed to get sandbox runtime: no runtime for "nvidia" is configured'
+    cluster.add(event(cluster.pod, "FailedCreatePodSandBox", message))
+    if broken:
+        cluster.pod["status"] = {"phase": "Pending"}
+    assert_finds(cluster, broken, "runtime-handler-missing")
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "is_wrong"),
+    [
+        ("", {}, True),
+        ("nvidia", {}, False),
+        ("", {"default_is_nvidia": True}, False),
+        ("", {"has_nri": True}, False),
+    ],
+)
+def test_a_default_runtime_that_is_not_nvidias(name, facts, is_wrong):
+    cluster = OneNode()
+    publish(cluster.node, strategies=("envvar",), handlers=WITH_TOOLKIT, **facts)
+    cluster.spec["runtimeClassName"] = name
+    assert_finds(cluster, is_wrong, "runtime-not-selected")
+
+
+def test_without_an_agent_the_plugins_own_class_and_the_log_tell_the_same(broken):
+    cluster = OneNode()
+    cluster.plugin["spec"]["runtimeClassName"] = "nvidia"
+    cluster.logs["job", "main"] = NO_DRIVER if broken else "Test PASSED"
+    expected = {"runtime-not-selected": ["cuda-driver-insufficient"]} if broken else {}
+    assert tree(cluster.diagnose("job")) == expected
+
+
+@pytest.mark.parametrize("handler", ["kata-qemu", "runsc", "crun"])
+def test_sandboxes(handler):
+    cluster = OneNode(gpulet=True)
+    cluster.add(runtime_class("other", handler))
+    cluster.spec["runtimeClassName"] = "other"
+    assert_finds(cluster, handler != "crun", "sandboxed-runtime")
+
+
+@pytest.mark.parametrize(
+    ("path", "covers"),
+    [
+        ("/usr/lib64/", True),
+        ("/usr/local/nvidia", True),
+        ("/usr/li", False),
+        ("/usr/lib64/x", False),
+    ],
+)
+def test_a_volume_over_a_library_folder(path, covers):
+    cluster = OneNode(gpulet=True)
+    cluster.main["volumeMounts"] = [{"name": "libs", "mountPath": path}]
+    assert_finds(cluster, covers, "volume-over-driver")
+
+
+@pytest.mark.parametrize(
+    ("security", "path", "has_nri", "is_denied"),
+    [
+        ({"runAsUser": 1000}, "/dev/nvidia0", False, True),
+        ({"runAsNonRoot": True}, "/dev/nvidia0", False, True),
+        ({"runAsUser": 1000, "supplementalGroups": [44]}, "/dev/nvidia0", False, False),
+        ({"runAsUser": 1000}, "/dev/nvidia0", True, False),
+        ({"runAsUser": 1000}, "/dev/dri/card0", False, False),
+        ({}, "/dev/nvidia0", False, False),
+    ],
+)
+def test_device_groups(security, path, has_nri, is_denied):
+    cluster = OneNode(gpulet=True)
+    publish(cluster.node, restricted_nodes={path: 44}, has_nri=has_nri)
+    cluster.spec["securityContext"] = security
+    assert_finds(cluster, is_denied, "device-group-missing")
+
+
+def test_several_replicas(broken):
+    cluster = OneNode()
+    cluster.node["metadata"]["labels"][f"{GPU}.product"] = "T4-SHARED" if broken else "T4"
+    cluster.main["resources"]["limits"][GPU] = "2"
+    assert_finds(cluster, broken, "replicas-share-gpu")
+
+
+def test_own_shared_memory(broken):
+    cluster = OneNode()
+    cluster.node["metadata"]["labels"][f"{GPU}.sharing-strategy"] = "mps" if broken else "none"
+    cluster.main["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
+    assert_finds(cluster, broken, "mps-own-shm")
+
+
+REJECTED = "UnexpectedAdmissionError"
+
+
+@pytest.mark.parametrize(
+    ("id", "reason", "message"),
+    [
+        ("admitted-before-plugin", REJECTED, "Allocate failed due to no healthy devices present"),
+        ("preference-failed", REJECTED, "device plugin GetPreferredAllocation rpc failed with err"),
+        ("kubelet-miscounts", REJECTED, f"unavailable for {GPU}. Requested: 1, Available: 0"),
+        ("too-many-replicas", REJECTED, "maximum request size for shared resources is 1; found 2"),
+        ("admission-failed", REJECTED, "something new"),
+        ("bound-without-gpus", f"OutOf{GPU}", "Node didn't have enough resource"),
+        ("topology-refused", "TopologyAffinityError", "Resources cannot be allocated"),
+        (None, "Evicted", "The node was low on resource: memory"),
+    ],
+)
+def test_what_the_kubelet_says(id, reason, message):
+    cluster = OneNode()
+    cluster.pod["status"] = {"phase": "Failed", "reason": reason, "message": message}
+    assert_finds(cluster, id, id)
+
+
+@pytest.mark.parametrize(
+    ("id", "message"),
+    [
+        ("cdi-unresolvable", "CDI device injection failed: unresolvable CDI devices a.com/gpu=0"),
+        ("hook-missing", "hook #0: fork/exec /usr/bin/nvidia-ctk: no such file or directory"),
+        ("driver-file-gone", 'error mounting "/usr/lib/libcuda.so.550.1" to rootfs: no such file'),
+        ("driver-file-gone", 'failed to stat CDI host device "/dev/nvidia-uvm": no such file'),
+        ("image-needs-newer-driver", "nvidia-container-cli: unsatisfied condition: cuda>=12.8"),
+        ("gpu-unknown", "nvidia-container-cli: device error: GPU-1a2b: unknown device"),
+        ("toolkit-hook-failed", "nvidia-container-cli: initialization error: nvml error"),
+        (None, 'error mounting "/srv/data" to rootfs: no such file or directory'),
+    ],
+)
+def test_what_the_runtime_says_counts_until_the_container_runs(id, message):
+    cluster = OneNode()
+    crash(cluster.pod, message)
+    assert_finds(cluster, id, id)
+    cluster.pod["status"]["containerStatuses"][0]["state"] = {"running": {}}
+    assert cluster.diagnose("job").is_well
+
+
+@pytest.mark.parametrize(
+    ("id", "line"),
+    [
+        ("cuda-driver-insufficient", NO_DRIVER),
+        ("cuda-driver-insufficient", "CUDA error: 35"),
+        ("cuda-not-ready", "cudaGetDeviceCount(). Error 802: system not yet initialized"),
+        (
+            "cuda-driver-mismatch",
+            "803: system has unsupported display driver / cuda driver combination",
+        ),
+        (
+            "cuda-driver-mismatch",
+            "Error 804: forward compatibility was attempted on non supported HW",
+        ),
+        ("cuda-no-device", "no CUDA-capable device is detected"),
+        ("gpu-access-lost", "Failed to initialize NVML: Unknown Error"),
+        ("gpu-access-denied", "Failed to initialize NVML: Insufficient Permissions"),
+        ("cuda-hardware-error", "CUDA error: uncorrectable ECC error encountered"),
+        ("cuda-out-of-memory", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate"),
+        ("mps-unreachable", "Error 805: MPS client failed to connect to the MPS control daemon"),
+        ("graphics-missing", "[h264_nvenc] Cannot load libnvidia-encode.so.1"),
+        (None, "step 802: error 35, 803 samples; CUDA error: 350; Insufficient Permissions on s3"),
+    ],
+)
+def test_what_the_log_says(id, line):
+    cluster = OneNode()
+    cluster.logs["job", "main"] = f"starting\nkey=hunter2 {line} key=hunter2\n"
+    assert "hunter2" not in str(assert_finds(cluster, id, id))
+    crash(cluster.pod)
+    assert ids(cluster.diagnose()) == {id} - {None}
