@@ -6,7 +6,9 @@ from collections.abc import Callable
 from urllib.parse import unquote
 
 from gpulet.config.settings import Settings
+from gpulet.demo.diagnosis import diagnose_pending
 from gpulet.demo.rig import Rig, open_rig
+from gpulet.doctor.judge import Diagnosis
 from gpulet.errors import GpuletError
 from gpulet.kubelet.stand_in import Admission, Unschedulable
 from gpulet.model.status import Status
@@ -16,7 +18,9 @@ GPU_COUNT = 8
 PROBATION_SECONDS = 0
 
 
-async def tour(show_status: Callable[[Status], None]) -> None:
+async def tour(
+    show_status: Callable[[Status], None], show_diagnosis: Callable[[Diagnosis], None]
+) -> None:
     async with open_rig() as rig:
         try:
             await _start(rig)
@@ -24,6 +28,8 @@ async def tour(show_status: Callable[[Status], None]) -> None:
             await _admit_pods(rig)
             await _restart_kubelet(rig)
             await _recover_gpu(rig, await _fail_gpu(rig))
+            _step("One more pod stays Pending, and `gpulet doctor evaluation` says why")
+            show_diagnosis(await diagnose_pending(rig, "evaluation", 2))
         except TimeoutError:
             raise GpuletError(f"the agent did not respond in time: {rig.log()}") from None
     print("\nNext: `gpulet agent --simulate h100x8` gives a real cluster's node the same GPUs.")
