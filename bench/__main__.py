@@ -3,7 +3,7 @@ import asyncio
 import os
 import platform
 
-from bench import admission, container_start, footprint, lifecycle, nri
+from bench import admission, container_start, doctor, footprint, lifecycle, nri
 from gpulet.cli.output import print_table
 
 SUITES = {
@@ -12,6 +12,7 @@ SUITES = {
     "footprint": footprint.measure,
     "nri": nri.measure,
     "container-start": container_start.measure,
+    "doctor": doctor.measure,
 }
 
 

@@ -1,0 +1,45 @@
+"""The whole `gpulet doctor` process on a large cluster that is full, with pods waiting."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from bench.figure import Figure
+from bench.large_cluster import PENDING_SHAPES, PODS_PER_NODE, serving_cluster
+
+NODE_COUNTS = (500, 5000)
+TARGET_SECONDS, TARGET_MIB = 20, 300
+
+
+def run_doctor(folder: Path, *target: str, findings: int) -> tuple[float, float]:
+    """Its seconds and its peak MiB."""
+    flags = [f"--kubeconfig={folder}/kubeconfig", f"--kubelet-socket={folder}/none/kubelet.sock"]
+    command = [sys.executable, "-m", "gpulet", "doctor", "--json", *flags, *target]
+    started = time.perf_counter()
+    with (folder / "report").open("wb") as report:
+        process = subprocess.Popen(command, stdout=report)
+        _, status, usage = os.wait4(process.pid, 0)
+    seconds, process.returncode = time.perf_counter() - started, status
+    found = json.loads((folder / "report").read_text())["findings"]
+    assert [each["id"] for each in found] == ["pending-in-use"] * findings, found[:1]
+    return seconds, usage.ru_maxrss / 1024
+
+
+async def measure() -> AsyncIterator[Figure]:
+    for count in NODE_COUNTS:
+        with serving_cluster(count) as kubeconfig, tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            (folder / "kubeconfig").write_text(kubeconfig)
+            runs = {
+                "doctor": run_doctor(folder, findings=PENDING_SHAPES),
+                "doctor POD": run_doctor(folder, "pending-0", findings=1),
+            }
+        for command, (seconds, memory) in runs.items():
+            name = f"{command}, {count:,} nodes, {count * PODS_PER_NODE:,} pods"
+            yield Figure(name, [seconds], "s", TARGET_SECONDS)
+            yield Figure(f"{name}: peak memory", [memory], "MiB", TARGET_MIB)
