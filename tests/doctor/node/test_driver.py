@@ -218,3 +218,13 @@ def test_who_else_is_on_a_pods_gpu(stack):
     assert stack.only("gpu-used-by-host").subject == "pod/default/train"
     stack.usage = {other: Usage(0, processes=(Process(7, pod_uid=UID),))}
     assert "pod default/train has a process on GPU 1" in stack.only("gpu-leak").evidence[0]
+
+
+def test_processes_come_from_nvml(stack):
+    stack.admit(stack.uuids[:1])
+    stack.sim.add_process("0", 4_000_001, pod_uid=UID)
+    stack.ask_nvml()
+    stack.only()
+    stack.sim.add_process("1", 4_000_002, pod_uid=UID)
+    stack.ask_nvml()
+    stack.only("gpu-leak")

@@ -11,6 +11,7 @@ from gpulet.doctor.node.evidence import Answers
 from gpulet.doctor.node.gather.driver import find_installation, is_up
 from gpulet.hardware.machine import Machine
 from gpulet.hardware.monitor import Monitor
+from gpulet.hardware.programs import process_file
 from gpulet.hardware.survey import Timing
 from gpulet.kubelet.pod_resources import healthy_ids, list_holdings
 from gpulet.kubelet.replies import read_replies
@@ -44,11 +45,11 @@ async def ask_nvml(machine: Machine) -> tuple[Observation | None, dict[str, Usag
     monitor = Monitor(machine, timing=TIMING)
     async with contextlib.aclosing(monitor.observations()) as observations:
         observation = await anext(observations)
-        usage: dict[str, Usage] = {}
+        usage = await monitor.read_usage(())
     return observation, {uuid: _only_visible(machine, each) for uuid, each in usage.items()}
 
 
 def _only_visible(machine: Machine, usage: Usage) -> Usage:
     """A process in another PID namespace has no known pod, and would pass for the host's."""
-    visible = (each for each in usage.processes or () if (machine.proc / str(each.pid)).exists())
+    visible = (each for each in usage.processes or () if process_file(machine, each.pid, "cgroup"))
     return replace(usage, processes=tuple(visible))

@@ -1,0 +1,80 @@
+"""Looks out for pods on GPUs that they were not allocated, and runtimes that would let them."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from gpulet.agent.containers import Containers
+from gpulet.agent.holders import Holders
+from gpulet.agent.machine import real_host
+from gpulet.agent.snapshot import Snapshot
+from gpulet.hardware import cgroups
+from gpulet.hardware.monitor import Monitor
+from gpulet.hardware.programs import is_mps_server, process_file
+from gpulet.kubelet.pod_logs import POD_LOGS, pod_names
+from gpulet.model.cluster import Event, PodName
+from gpulet.model.status import Leak
+from gpulet.policy.leaks import runtime_leak, trespasses
+
+log = logging.getLogger(__name__)
+
+LONGEST_PAUSE_SECONDS = 30
+CONFIRMATION_SECONDS = 3
+REASONS = {"process": "GPULeak", "runtime": "GPURuntimeLeak"}
+
+
+class LeakWatch:
+    """A leak counts once two looks in a row have seen it: pods come and go, and NRI reconnects."""
+
+    def __init__(
+        self,
+        snapshot: Callable[[], Snapshot],
+        monitor: Monitor,
+        holders: Holders,
+        containers: Containers,
+        record: Callable[[Event], None],
+    ) -> None:
+        self.leaks: tuple[Leak, ...] = ()
+        self._snapshot, self._monitor, self._holders = snapshot, monitor, holders
+        self._containers, self._record = containers, record
+
+    async def run(self) -> None:
+        suspected: list[Leak] = []
+        pause = CONFIRMATION_SECONDS
+        while True:
+            await asyncio.sleep(min(pause, self._snapshot().settings.collect_interval / 1000))
+            earlier, suspected = suspected, await self._look()
+            self._announce(tuple(leak for leak in suspected if leak in earlier))
+            is_sure = len(self.leaks) == len(suspected)
+            pause = LONGEST_PAUSE_SECONDS if is_sure else CONFIRMATION_SECONDS
+            if not is_sure:
+                await self._holders.refresh()
+
+    async def _look(self) -> list[Leak]:
+        now = self._snapshot()
+        if not now.inventory.gpus:
+            return []
+        usage = await self._monitor.read_usage(())
+        names = pod_names(real_host(now.settings).names_in(POD_LOGS))
+        names |= self._containers.pod_names
+        machine, observers = now.situation.machine, now.settings.observer_namespaces
+        own_pod, _ = cgroups.owner(process_file(machine, "self", "cgroup"))
+        found = {
+            trespass
+            for trespass, process in trespasses(
+                usage, now.inventory, self._holders.holdings, names, observers
+            )
+            if trespass.pod_uid != own_pod and not is_mps_server(machine, process.pid)
+        }
+        leaks = [each.as_leak(names.get(each.pod_uid)) for each in sorted(found)]
+        return [*filter(None, [runtime_leak(now.runtime, self._containers.is_active)]), *leaks]
+
+    def _announce(self, leaks: tuple[Leak, ...]) -> None:
+        earlier, self.leaks = self.leaks, leaks
+        for leak in leaks:
+            if leak not in earlier:
+                log.warning("%s", leak.message)
+                self._record(Event(REASONS[leak.kind], leak.message))
+                if leak.namespace and leak.pod:
+                    pod = PodName(leak.namespace, leak.pod)
+                    self._record(Event(REASONS[leak.kind], leak.message, pod=pod))
