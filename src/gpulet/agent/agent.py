@@ -14,6 +14,7 @@ from gpulet.agent.endpoints import Endpoints
 from gpulet.agent.exporter import Exporter
 from gpulet.agent.findings import publish_findings
 from gpulet.agent.health_keeper import HealthKeeper
+from gpulet.agent.leaks import LeakWatch
 from gpulet.agent.node_report import NodeReport
 from gpulet.agent.offering import Offering
 from gpulet.agent.provisioner import Situation
@@ -70,6 +71,9 @@ class Agent:
         )
         self._exporter = Exporter(self._snapshot, self._status, self._monitor)
         self._containers = Containers(self._snapshot, self._offering.plugins, sockets, record)
+        self._leaks = LeakWatch(
+            self._snapshot, self._monitor, self._offering.holders, self._containers, record
+        )
         self._endpoints = Endpoints(self._snapshot, self._status, self._exporter, self._health)
 
     async def run(self) -> None:
@@ -102,6 +106,7 @@ class Agent:
             "repair": self._repairer.run,
             "the exporter": self._exporter.run,
             "the NRI plugin": self._containers.run,
+            "the leak watch": self._leaks.run,
             "the HTTP server": self._endpoints.serve_public,
             "the control socket": self._endpoints.serve_control,
             "the Node watch": self._report.run,
@@ -131,6 +136,7 @@ class Agent:
             config=self._config.status,
             obstacle=now.provision.problem,
             problems=tuple(filter(None, problems)),
+            leaks=self._leaks.leaks,
             nri=self._containers.state,
             nri_is_active=self._containers.is_active,
             strategies=now.settings.device_list_strategy,
