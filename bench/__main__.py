@@ -3,12 +3,13 @@ import asyncio
 import os
 import platform
 
-from bench import admission, container_start, doctor, footprint, lifecycle, nri
+from bench import admission, container_start, doctor, footprint, lifecycle, nri, scrape
 from gpulet.cli.output import print_table
 
 SUITES = {
     "admission": admission.measure,
     "lifecycle": lifecycle.measure,
+    "scrape": scrape.measure,
     "footprint": footprint.measure,
     "nri": nri.measure,
     "container-start": container_start.measure,

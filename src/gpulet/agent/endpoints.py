@@ -1,5 +1,7 @@
 """What the agent answers over HTTP."""
 
+import asyncio
+import dataclasses
 from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
@@ -12,6 +14,7 @@ from gpulet.agent.exporter import Exporter
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.snapshot import Snapshot
 from gpulet.errors import GpuletError, InputError
+from gpulet.metrics.text import CONTENT_TYPE
 from gpulet.model.status import Status
 from gpulet.system.logs import printable
 
@@ -26,17 +29,48 @@ class Endpoints:
     ) -> None:
         self._snapshot, self._status = snapshot, status
         self._exporter, self._health = exporter, health
-        self._address = http.parse_address(snapshot().settings.http_address)
+        settings = snapshot().settings
+        self._host, port = http.parse_address(settings.http_address)
+        self._probes: http.Routes = {
+            "GET /healthz": self._live,
+            "GET /readyz": self._ready,
+            "GET /health": self._live_as_exporter,
+        }
+        self._ports: dict[int, http.Routes] = {
+            port: {"GET /metrics": self._metrics, **self._probes}
+        }
+        if settings.enable_container_gpu_metrics:
+            if settings.gpu_metrics_port >= 1 << 16:
+                raise InputError("--gpu-metrics-port: give a port below 65536")
+            self._ports.setdefault(settings.gpu_metrics_port, {"GET /metrics": self._gke_metrics})
 
     async def serve_public(self) -> None:
         """Read-only."""
-        await http.serve_tcp(
-            *self._address, {"GET /healthz": self._live, "GET /readyz": self._ready}
-        )
+        async with asyncio.TaskGroup() as group:
+            for port, routes in self._ports.items():
+                group.create_task(http.serve_tcp(self._host, port, routes, self._access))
 
     async def serve_control(self) -> None:
         path = control_socket(Path(self._snapshot().settings.state_dir).absolute())
         await http.serve_unix(path, {"GET /status": self._full_status, "POST /gpu": self._command})
+
+    def _access(self) -> http.Access:
+        """Probes are always open, since the kubelet has no credentials to give."""
+        access = self._exporter.access
+
+        def refusal(request: http.Request) -> http.Response | None:
+            return None if request.route in self._probes else access.refusal(request)
+
+        return dataclasses.replace(access, refusal=refusal)
+
+    async def _metrics(self, _: bytes) -> http.Response:
+        return http.Response(self._exporter.page(), content_type=CONTENT_TYPE)
+
+    async def _gke_metrics(self, _: bytes) -> http.Response:
+        return http.Response(self._exporter.gke_page(), content_type=CONTENT_TYPE)
+
+    async def _live_as_exporter(self, _: bytes) -> http.Response:
+        return http.Response(b"OK")
 
     async def _live(self, _: bytes) -> http.Response:
         return http.Response(b"ok\n")

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import io
 import logging
 import socket
+import ssl
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from typing import Any
 
 from gpulet.errors import InputError
 from gpulet.system.files import replacing
@@ -19,7 +23,9 @@ from gpulet.system.sockets import is_listening
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 32
+MAX_REQUEST_BYTES = 16_384
 MAX_BODY_BYTES = 4096
+TLS_HANDSHAKE = b"\x16"
 CLIENT_DEADLINE_SECONDS = 10
 LOOP_DEADLINE_SECONDS = 5
 RETRY_SECONDS = 1
@@ -30,6 +36,27 @@ class Response:
     body: bytes
     status: HTTPStatus = HTTPStatus.OK
     content_type: str = "text/plain; charset=utf-8"
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    route: str
+    authorization: str
+    connection: socket.socket
+
+
+@dataclass(frozen=True)
+class Access:
+    """The terms on which a port is served."""
+
+    tls: ssl.SSLContext | None = None
+    """Offered beside plain HTTP, on the same port."""
+    refusal: Callable[[Request], Response | None] = lambda _: None
+    """Runs in the client's thread, so it may be slow."""
+    headers: tuple[tuple[str, str], ...] = ()
+    notes: tuple[str, ...] = ()
+    """Parts of its config that have no effect, and why."""
 
 
 Routes = Mapping[str, Callable[[bytes], Awaitable[Response]]]
@@ -46,7 +73,7 @@ def parse_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-async def serve_tcp(host: str, port: int, routes: Routes) -> None:
+async def serve_tcp(host: str, port: int, routes: Routes, access: Callable[[], Access]) -> None:
     """Waits for a port that is taken, as by an agent on its way out: GPUs do not depend on it."""
     notice = Notice(log)
     both_families = not host and socket.has_dualstack_ipv6()
@@ -60,7 +87,7 @@ async def serve_tcp(host: str, port: int, routes: Routes) -> None:
             notice.report(f"cannot listen on {host}:{port}: {error.strerror}; trying again")
             await asyncio.sleep(RETRY_SECONDS)
         else:
-            with listener, _accepting(listener, routes):
+            with listener, _accepting(listener, routes, access):
                 await asyncio.Future()
 
 
@@ -74,7 +101,7 @@ async def serve_unix(path: Path, routes: Routes) -> None:
                 listener.listen()
                 inode = temporary.stat().st_ino
             try:
-                with _accepting(listener, routes):
+                with _accepting(listener, routes, Access):
                     while is_listening(path):
                         await asyncio.sleep(RETRY_SECONDS * 5)
             finally:
@@ -84,58 +111,42 @@ async def serve_unix(path: Path, routes: Routes) -> None:
 
 
 @contextlib.contextmanager
-def _accepting(listener: socket.socket, routes: Routes) -> Iterator[None]:
+def _accepting(
+    listener: socket.socket, routes: Routes, access: Callable[[], Access]
+) -> Iterator[None]:
     """A thread talks to each client. Routes run on the event loop, so a stuck loop shows."""
     loop = asyncio.get_running_loop()
-    slots = threading.Semaphore(MAX_CONNECTIONS)
+    clients = _Clients()
 
     async def call(route: str, body: bytes) -> Response:
         if route not in routes:
             return Response(f"try {', '.join(routes)}\n".encode(), HTTPStatus.NOT_FOUND)
         return await routes[route](body)
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = CLIENT_DEADLINE_SECONDS
-
-        def do_GET(self) -> None:
-            self.answer(b"")
-
-        def do_POST(self) -> None:
-            length = self.headers.get("Content-Length", "")[:9]
-            self.answer(
-                self.rfile.read(min(int(length), MAX_BODY_BYTES)) if length.isdecimal() else b""
-            )
-
-        def answer(self, body: bytes) -> None:
-            route = f"{self.command} {self.path.partition('?')[0]}"
+    def respond(route: str, body: bytes) -> Response:
+        try:
             answer = asyncio.run_coroutine_threadsafe(call(route, body), loop)
-            try:
-                response = answer.result(LOOP_DEADLINE_SECONDS)
-            except TimeoutError:
-                response = Response(b"the agent is stuck\n", HTTPStatus.SERVICE_UNAVAILABLE)
-            self.send_response_only(response.status)
-            self.send_header("Content-Type", response.content_type)
-            self.send_header("Content-Length", str(len(response.body)))
-            self.end_headers()
-            self.wfile.write(response.body)
-
-        def log_message(self, format: str, *args: object) -> None:
-            pass
+            return answer.result(LOOP_DEADLINE_SECONDS)
+        except TimeoutError:
+            return Response(b"the agent is stuck\n", HTTPStatus.SERVICE_UNAVAILABLE)
 
     def converse(connection: socket.socket) -> None:
-        try:
-            with connection, contextlib.suppress(OSError):
-                Handler(connection, ("", 0), None)  # type: ignore[arg-type]  # It needs no server.
-        finally:
-            slots.release()
+        with contextlib.suppress(OSError), clients.serving(connection):
+            connection.settimeout(CLIENT_DEADLINE_SECONDS)
+            wants_tls = connection.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE
+            # TLS takes over the socket that it is given, and `clients` needs to keep one.
+            with connection.dup() as plain:
+                if wants_tls and (tls := access().tls):
+                    with tls.wrap_socket(plain, server_side=True) as secure:
+                        _Handler(secure, respond, access)
+                elif not wants_tls:
+                    _Handler(plain, respond, access)
 
     def accept() -> None:
         with contextlib.suppress(OSError):
             connection, _ = listener.accept()
-            if slots.acquire(blocking=False):
-                threading.Thread(target=converse, args=[connection], daemon=True).start()
-            else:
-                connection.close()
+            clients.admit(connection)
+            threading.Thread(target=converse, args=[connection], daemon=True).start()
 
     listener.setblocking(False)
     loop.add_reader(listener, accept)
@@ -143,3 +154,93 @@ def _accepting(listener: socket.socket, routes: Routes) -> Iterator[None]:
         yield
     finally:
         loop.remove_reader(listener)
+
+
+class _Clients:
+    """When there are too many, the oldest goes, so that slow ones cannot keep a probe out."""
+
+    def __init__(self) -> None:
+        self._connections: list[socket.socket] = []
+        self._lock = threading.Lock()
+
+    def admit(self, connection: socket.socket) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._connections.append(connection)
+            if len(self._connections) > MAX_CONNECTIONS:
+                self._connections.pop(0).shutdown(socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def serving(self, connection: socket.socket) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            with self._lock, connection, contextlib.suppress(ValueError):
+                self._connections.remove(connection)
+
+
+class _Rationed(io.RawIOBase):
+    """Limits the size and the time of a whole request, however it trickles in."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._bytes_left = MAX_REQUEST_BYTES
+        self._deadline = time.monotonic() + CLIENT_DEADLINE_SECONDS
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._bytes_left <= 0 or time.monotonic() > self._deadline:
+            raise ConnectionAbortedError
+        count = self._connection.recv_into(buffer)
+        if count == 0:
+            raise ConnectionAbortedError  # Half a request gets no answer.
+        self._bytes_left -= count
+        return count
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """Answers one request as it is constructed."""
+
+    wbufsize = io.DEFAULT_BUFFER_SIZE
+
+    def __init__(
+        self,
+        connection: socket.socket,
+        respond: Callable[[str, bytes], Response],
+        access: Callable[[], Access],
+    ) -> None:
+        self._respond, self._access = respond, access
+        super().__init__(connection, ("", 0), None)  # type: ignore[arg-type]  # It needs no server.
+
+    def setup(self) -> None:
+        super().setup()
+        self.rfile.close()
+        self.rfile = io.BufferedReader(_Rationed(self.connection))
+        if self.connection.family != socket.AF_UNIX:
+            self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+
+    def do_GET(self) -> None:
+        self._answer(b"")
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length", "")[:9]
+        self._answer(
+            self.rfile.read(min(int(length), MAX_BODY_BYTES)) if length.isdecimal() else b""
+        )
+
+    def _answer(self, body: bytes) -> None:
+        route = f"{self.command} {self.path.partition('?')[0]}"
+        request = Request(route, self.headers.get("Authorization", ""), self.connection)
+        access = self._access()
+        response = access.refusal(request) or self._respond(route, body)
+        self.send_response_only(response.status)
+        self.send_header("Content-Type", response.content_type)
+        self.send_header("Content-Length", str(len(response.body)))
+        for header in response.headers + access.headers:
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(response.body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass

@@ -1,0 +1,167 @@
+"""/metrics of a real agent on a simulated node."""
+
+import asyncio
+import json
+import time
+from pathlib import Path
+
+from gpulet.agent.exporter import GRACE_SECONDS, Exporter
+from gpulet.agent.provisioner import Provision, Situation
+from gpulet.agent.snapshot import Snapshot
+from gpulet.config.counters import DEFAULT_COUNTERS
+from gpulet.config.settings import Settings
+from gpulet.kubelet.checkpoint import CHECKPOINT
+from gpulet.metrics.readings import FB_USED, GPU_UTIL, MIB
+from gpulet.model.usage import Usage
+from gpulet.sim.state import Fault
+from tests.metrics.scraping import Page, page_when
+from tests.policy.nodes import gpu, inventory
+from tests.support import (
+    eventually,
+    free_address,
+    http_get,
+    shared,
+    status_when,
+    write_config,
+)
+
+TEMPERATURE, POWER = "DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_POWER_USAGE"
+OFTEN = "--collect-interval=100"
+
+
+async def start(rig, profile, *arguments, config="{}", env=None):
+    address, path = free_address(), write_config(rig.folder / "config.yaml", config)
+    rig.start_agent(
+        f"--simulate={profile}", "-a", address, "--config-file", path, *arguments, env=env
+    )
+    await status_when(rig, lambda status: status.ready)
+    return address
+
+
+async def test_the_default_set_comes_without_waiting_an_interval_and_names_a_new_pod(rig):
+    operators = {"DCGM_EXPORTER_KUBERNETES": "true", "NODE_NAME": "node-1"}
+    address = await start(rig, "h100x8", env=operators)
+    page = await page_when(address, lambda page: page.select("DCGM_FI_PROF_DRAM_ACTIVE"))
+    for counter in DEFAULT_COUNTERS.listed:
+        is_series = counter.kind != "label" and "XID" not in counter.name
+        assert len(page.select(counter.name, Hostname="node-1")) == 8 * is_series, counter.name
+    assert not page.select("duty_cycle_gpu_node")
+    assert http_get(address, "/health") == (200, "OK")
+
+    admission = await rig.kubelet.admit("train", 2)
+    page = await page_when(address, lambda page: page.select(POWER, pod="train"))
+    held = page.by("UUID", POWER, namespace="default", pod="train", container="main")
+    assert set(held) == set(admission.device_ids)
+    assert page.values("gpulet_allocations_total", outcome="granted") == [1]
+    assert page.values("gpulet_registrations_total") == [1]
+
+
+async def test_a_fault_shows_and_a_lost_gpu_has_no_readings(rig):
+    address = await start(rig, "t4x4")
+    page = await page_when(address, lambda page: page.select(TEMPERATURE))
+    assert not page.select("DCGM_FI_PROF_GR_ENGINE_ACTIVE")
+    rig.node.raise_xid("1", 48)
+    rig.node.inject("3", Fault.LOST)
+    page = await page_when(address, lambda page: len(page.select("gpulet_gpu_fault")) == 2)
+    assert page.by("gpu", "gpulet_gpu_healthy") == {"0": 1, "1": 0, "2": 1, "3": 0}
+    assert page.by("gpu", "DCGM_FI_DEV_XID_ERRORS") == {"1": 48}
+    assert page.by("gpu", "gpulet_xid_errors_total", xid="48") == {"1": 1}
+    await page_when(address, lambda page: set(page.by("gpu", TEMPERATURE)) == {"0", "1", "2"})
+
+
+async def test_pods_on_a_shared_gpu_have_their_own_use_and_idle_time(rig):
+    address = await start(rig, "t4x4", OFTEN, config=shared(2, devices=[0], rename="part"))
+    uids, entries = {}, []
+    for n, pod in enumerate(["busy", "quiet"]):
+        admission = await rig.kubelet.admit(pod, 1, "nvidia.com/part")
+        uids[pod] = f"{n:08}-0000-0000-0000-000000000000"
+        entry = {"PodUID": uids[pod], "ContainerName": "main", "ResourceName": admission.resource}
+        entries.append(entry | {"DeviceIDs": {"0": admission.device_ids}})
+    checkpoint = json.dumps({"Data": {"PodDeviceEntries": entries}})
+    rig.kubelet.socket.with_name(CHECKPOINT).write_text(checkpoint)
+    rig.node.set_load("0", 70)
+    rig.node.add_process("0", 4_100_001, 900 * MIB, 60, pod_uid=uids["busy"])
+    rig.node.add_process("0", 4_100_002, 300 * MIB, 0, pod_uid=uids["quiet"])
+
+    def idle(page):
+        return page.by("pod", "gpulet_allocated_idle_seconds")
+
+    page = await page_when(
+        address, lambda p: p.values(FB_USED, pod="quiet") == [300] and idle(p).get("quiet")
+    )
+    assert page.values(FB_USED, pod="busy") == [900]
+    assert page.by("pod", GPU_UTIL, gpu="0") == {"busy": 60, "quiet": 0, None: 10}
+    assert list(page.by("pod", POWER, gpu="0")) == [None]
+    assert idle(page)["busy"] == 0
+
+
+async def test_each_mig_instance_has_its_series_and_its_pod(rig):
+    address = await start(rig, "a100-mig", "--mig-strategy=mixed")
+    resource = next(name for name in rig.kubelet.devices if "mig-" in name)
+    await rig.kubelet.admit("slice", 1, resource)
+    page = await page_when(address, lambda page: page.select(FB_USED, pod="slice"))
+    (held,) = page.select(FB_USED, pod="slice")
+    assert resource == f"nvidia.com/mig-{held.labels['GPU_I_PROFILE']}"
+    assert not page.select(FB_USED, gpu=held.labels["gpu"], GPU_I_ID=None)
+    assert not page.select(GPU_UTIL, gpu=held.labels["gpu"])
+
+
+async def test_gkes_series_are_on_both_ports(rig):
+    gke = free_address()
+    flags = ["-enable-container-gpu-metrics", f"-gpu-metrics-port={gke.partition(':')[2]}"]
+    flags += [f"-gpu-config={rig.folder}/none.json", f"-plugin-directory={rig.folder}/none"]
+    address = await start(rig, "t4x4", OFTEN, *flags)
+    await rig.kubelet.admit("train", 1)
+    for index in "0123":
+        rig.node.set_load(index, 40)
+    page = await page_when(gke, lambda page: page.values("duty_cycle", pod="train") == [40])
+    assert page.values("request") == [1] and not page.select(POWER)
+    page = Page(http_get(address, "/metrics")[1])
+    assert len(page.select("memory_total_gpu_node")) == len(page.select(POWER)) == 4
+
+
+async def test_a_counters_file_is_followed_and_a_bad_edit_keeps_the_last_good_one(rig):
+    path = Path(write_config(rig.folder / "counters.csv", "dcgm_gpu_temp, gauge, Heat"))
+    address = await start(rig, "t4x4", "-f", str(path))
+    page = await page_when(address, lambda page: page.select("dcgm_gpu_temp"))
+    assert "DCGM_FI_DEV" not in page.text
+    assert (await rig.status()).gpus[0].utilization_percent == 0
+
+    path.write_text(f"{POWER}, gauge, Power")
+    await page_when(address, lambda page: page.select(POWER))
+    path.write_text("DCGM_FI_DEV_HEAT, gauge, Heat")
+    await status_when(rig, lambda status: "line 1: unknown field" in str(status.problems))
+    page = Page(http_get(address, "/metrics")[1])
+    assert page.select(POWER) and page.values("gpulet_problems") == [1]
+
+    restarted = rig.start_agent("--simulate=t4x4", "-f", str(path))
+    assert await eventually(restarted.poll) == 2
+
+
+class SlowMonitor:
+    """Gives what the test puts in its queue, and otherwise hangs."""
+
+    def __init__(self):
+        self.answers = asyncio.Queue()
+
+    async def read_usage(self, fields):
+        return await self.answers.get()
+
+
+async def test_status_gets_a_live_reading_but_never_a_stale_one_or_a_long_wait(monkeypatch):
+    monkeypatch.setattr("gpulet.agent.exporter.SECOND_READING_SECONDS", 30)
+    monkeypatch.setattr("gpulet.agent.exporter.LIVE_SECONDS", 0)
+    snapshot = Snapshot(Situation(None, inventory(gpu(0), gpu(1)), Settings()), Provision())
+    monitor = SlowMonitor()
+    exporter = Exporter(lambda: snapshot, None, monitor)
+    running = asyncio.create_task(exporter.run())
+    fresh, stale = Usage(time.monotonic()), Usage(time.monotonic() - 31 - GRACE_SECONDS)
+    monitor.answers.put_nowait({"GPU-0": fresh, "GPU-1": stale})
+    assert await eventually(lambda: exporter.usage) == {"GPU-0": fresh}
+
+    monitor.answers.put_nowait({"GPU-1": fresh})
+    await exporter.freshen()
+    assert exporter.usage == {"GPU-1": fresh}
+    await exporter.freshen()
+    assert exporter.usage == {"GPU-1": fresh}
+    running.cancel()

@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+
+from gpulet.config.counters import DEFAULT_COUNTERS, Counter, read_counters
+from gpulet.config.dcgm_fields import FIELDS
+from gpulet.errors import InputError
+
+TEMPERATURE = "DCGM_FI_DEV_GPU_TEMP, gauge, Temperature\n"
+
+
+def read(tmp_path, text):
+    (tmp_path / "counters.csv").write_bytes(text.encode())
+    return read_counters(tmp_path / "counters.csv")
+
+
+def test_a_file_as_people_write_it(tmp_path):
+    counters = read(
+        tmp_path,
+        '\ufeff# One, "two\r\n\r\n,,\r\nDCGM_FI_DEV_DEC_UTIL ,  gauge, "In %, or so"\r\n'
+        "dcgm_gpu_temp,gauge,\r\nDCGM_FI_DEV_BOARD_POWER_WATTS, counter, Power",
+    )
+    assert counters.listed[0] == Counter("DCGM_FI_DEV_DEC_UTIL", "gauge", "In %, or so")
+    fields = [counter.field for counter in counters.listed[1:]]
+    assert fields == ["DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_POWER_USAGE"]
+    assert counters.notes == ()
+
+
+def test_a_repeat_and_a_field_that_only_dcgm_reads_are_skipped_with_a_note(tmp_path):
+    counters = read(tmp_path, TEMPERATURE * 2 + "DCGM_FI_DEV_NVSWITCH_FATAL_ERRORS, gauge, Errors")
+    assert len(counters.listed) == 1
+    repeat, unread = counters.notes
+    assert "line 2 is ignored" in repeat and "does not read DCGM_FI_DEV_NVSWITCH" in unread
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("DCGM_FI_DEV_GPU_TEMPP, gauge, Hot", "line 2: .*did you mean DCGM_FI_DEV_GPU_TEMP\\?"),
+        ("DCGM_FI_DEV_FB_USED, guage, Used", "line 2: .*did you mean gauge"),
+        ("DCGM_FI_DEV_FB_USED, gauge, Used, in MiB", "line 2: .*in quotes"),
+        ("DCGM_FI_DEV_FB_USED;gauge;Used", "line 2: .*between commas"),
+        ("DCGM_FI_DRIVER_VERSION, gauge, Version", "line 2: .*the type label"),
+        pytest.param("x" * 200_000, "line 2: field larger", id="long"),
+        ("", "the file lists no field"),
+    ],
+)
+def test_a_bad_file_names_the_line_and_the_remedy(tmp_path, line, message):
+    with pytest.raises(InputError, match=f"counters.csv: {message}"):
+        read(tmp_path, f"# Counters\n{line}\n")
+
+
+def test_the_exporters_own_files_stand_for_the_default_set(monkeypatch):
+    monkeypatch.setattr(Path, "exists", lambda _: False)
+    assert read_counters(Path("/etc/dcgm-exporter/dcp-metrics-included.csv")) == DEFAULT_COUNTERS
+    assert len(DEFAULT_COUNTERS.listed) == 26
+    assert {counter.name for counter in DEFAULT_COUNTERS.listed} <= FIELDS
