@@ -178,6 +178,7 @@ class Agent:
         self._health.on_node(node)
 
     def _on_publish(self) -> None:
+        self._exporter.follow()
         self._report.follow(
             self._snapshot(), self._offering.plugins.statuses(), self._health.wishes
         )
