@@ -117,3 +117,11 @@ def test_an_annotation_is_capped_and_says_what_it_cut(ours):
 def test_every_finding_in_the_catalogue_is_provoked_by_a_test():
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
     assert CHECKS.keys() <= set(re.findall(r'"([a-z0-9-]+)"', tests))
+
+
+@pytest.mark.parametrize(("user", "ids"), [(0, ("driver-unusable",)), (1000, ())])
+def test_only_root_can_blame_the_driver_when_nvml_fails(ours, monkeypatch, user, ids):
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    ours.sim.machine = dataclasses.replace(ours.sim.machine, nvml_loader="os:listdir")
+    ours.ask_nvml()
+    ours.only(*ids)

@@ -41,7 +41,8 @@ def _causes_first(findings: list[Finding], ids: set[str]) -> tuple[Finding, ...]
 def _unchecked(node: Evidence) -> tuple[Unchecked, ...]:
     unchecked = list(node.unchecked)
     if node.driver.has_hardware and not node.inventory.gpus:
-        unchecked.append(Unchecked("the health of each GPU", "the driver does not answer"))
+        why = "NVML gives no answer; unless a finding says why, run as root"
+        unchecked.append(Unchecked("the health of each GPU", why))
     engines = node.runtime.setup.kubelet_engines
     if node.nvidia_plugin and not engines:
         unchecked.append(Unchecked("the container runtime", "none of its config could be read"))

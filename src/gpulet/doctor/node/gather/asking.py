@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -46,6 +47,10 @@ async def ask_nvml(machine: Machine) -> tuple[Observation | None, dict[str, Usag
     async with contextlib.aclosing(monitor.observations()) as observations:
         observation = await anext(observations)
         usage = await monitor.read_usage(())
+    inventory = observation.inventory
+    has_failed = inventory.driver_problem or any(g.mig and g.mig.problem for g in inventory.gpus)
+    if has_failed and os.geteuid() != 0:
+        return None, {}  # That may say more of this user than of the driver.
     return observation, {uuid: _only_visible(machine, each) for uuid, each in usage.items()}
 
 
