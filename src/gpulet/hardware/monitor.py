@@ -4,20 +4,22 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
 
 from msgspec.structs import replace
 
+from gpulet.errors import GpuletError
 from gpulet.hardware import cgroups, kernel
 from gpulet.hardware.assembly import Assembly
 from gpulet.hardware.driver.installation import Installation
-from gpulet.hardware.driver.search import DriverSearch
+from gpulet.hardware.driver.search import DriverSearch, find_driver
 from gpulet.hardware.driver.tegra import integrated_gpu
 from gpulet.hardware.kernel_log import KernelLog
 from gpulet.hardware.machine import DriverUnavailable, Machine
 from gpulet.hardware.nvml.client import WorkerLost, Workers
 from gpulet.hardware.nvml.messages import News, Open, Opened
 from gpulet.hardware.pci import Bus, BusScan
+from gpulet.hardware.reset import reset_gpu
 from gpulet.hardware.survey import Findings, NewCulprit, Survey, Timing
 from gpulet.model.hardware import Inventory, XidEvent
 from gpulet.model.health import Observation, Signals
@@ -55,6 +57,8 @@ class Monitor:
         self._inventory = Inventory()
         self._blind_since: float | None = None
         self._blindness = Notice(log)
+        self._polling = asyncio.Lock()
+        self._releases = 0
         self._look_at(machine)
 
     @property
@@ -72,7 +76,11 @@ class Monitor:
         poll = self._timing.poll
         try:
             while True:
-                observation, is_whole = await self._observe()
+                if self._releases:
+                    await self._alarm.sleep(None)
+                    continue
+                async with self._polling:
+                    observation, is_whole = await self._observe()
                 if is_whole or observation.inventory.gpus:
                     yield observation
                 if is_whole:
@@ -94,6 +102,28 @@ class Monitor:
         if not any(each.processes for each in usage.values()):
             return usage
         return await off_loop(lambda: cgroups.with_owners(self._machine, usage))
+
+    @contextlib.asynccontextmanager
+    async def released(self) -> AsyncIterator[None]:
+        """Inside, nothing is polled and NVML is closed, as a reset needs. It may be nested."""
+        self._releases += 1
+        try:
+            async with self._polling:
+                await self._survey.release()
+            yield
+        finally:
+            self._releases -= 1
+            self._blind_since = None
+            self._alarm.ring()
+
+    async def reset(self, uuid: str) -> None:
+        """Raises `GpuletError` with the driver's reason if the GPU was not reset."""
+        try:
+            installation = await off_loop(lambda: find_driver(self._machine))
+        except DriverUnavailable as problem:
+            raise GpuletError(f"cannot reset {uuid}: {problem}") from problem
+        async with self.released():
+            await off_loop(lambda: reset_gpu(installation, uuid, self._timing.reset_deadline))
 
     def _look_at(self, machine: Machine) -> None:
         self._machine = machine

@@ -36,6 +36,7 @@ class Timing:
     open_deadline: float = 60
     gpu_deadline: float = 8
     usage_deadline: float = 3
+    reset_deadline: float = 180
     first_retry: float = 2
     last_retry: float = 20
     blind_limit: float = 180
@@ -88,6 +89,11 @@ class Survey:
         while self._retries:
             self._retries.popitem()[1].cancel()
         self._workers.abandon_all()
+
+    async def release(self) -> None:
+        """Nothing here has NVML open from now until the next survey, unless it is stuck."""
+        self.close()
+        await self._workers.exits(self._timing.gpu_deadline)
 
     async def take(self, library: Open) -> Findings:
         """Raises `NewCulprit`, or `WorkerLost` if no GPU is to blame."""

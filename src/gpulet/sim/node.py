@@ -17,9 +17,11 @@ from gpulet.hardware.kernel_log import LOG_PATH
 from gpulet.hardware.machine import Machine, Root
 from gpulet.sim import processes, signals
 from gpulet.sim.mig_layout import arrange, initial_states
+from gpulet.sim.nvidia_smi import this_python
 from gpulet.sim.profile import DriverProfile, Profile
 from gpulet.sim.state import (
     EVENTS_FILE,
+    PYTHON_FILE,
     STATE_FILE,
     Fault,
     Load,
@@ -50,6 +52,7 @@ class SimulatedNode:
         with self._lock():
             earlier = self.state() if (self.root / STATE_FILE).exists() else None
             (self.root / EVENTS_FILE).touch()
+            write_tree(self.root, {PYTHON_FILE: this_python()})
             if earlier and earlier.profile == profile:
                 self._save(earlier, earlier)
             else:

@@ -1,6 +1,7 @@
 """The simulated `nvidia-smi`: a shell script, so that it runs in nearly any image."""
 
 import os
+import sys
 from shlex import quote
 
 from gpulet.hardware.device_nodes import CAPS_DIR
@@ -8,18 +9,20 @@ from gpulet.hardware.driver import wsl
 from gpulet.hardware.mig_names import device_name
 from gpulet.sim.capabilities import capability_minors
 from gpulet.sim.profile import DriverProfile
-from gpulet.sim.state import STATE_FILE, MigState, NodeState
+from gpulet.sim.state import PYTHON_FILE, STATE_FILE, MigState, NodeState
 
 SCRIPT = r"""#!/bin/sh
-if [ "$1" = -i ] && [ "$3" = -c ]; then
+root=${{0%/*}}/{root}
+case "$1 $3" in '-i -c' | '-i -r' | '-i --gpu-reset')
   case $2 in {uuids}) ;; *) echo 'No devices were found'; exit 6 ;; esac
+  [ "$3" = -c ] || exec "$root/{python_file}" -m gpulet.sim.gpu_reset "$root" "$2"
   case $4 in
     DEFAULT | EXCLUSIVE_PROCESS | PROHIBITED | 0 | 2 | 3) ;;
     *) echo 'Invalid compute mode'; exit 2 ;;
   esac
-  echo "$4" > "${{0%/*}}/{state_dir}/compute-mode-$2"
+  echo "$4" > "$root/{state_dir}/compute-mode-$2"
   exit
-fi
+esac
 echo 'NVIDIA-SMI {version} (simulated)  Driver Version: {version}  CUDA Version: {cuda}'
 n=0
 gpu() {{ m=0; if [ -e "$1" ]; then printf 'GPU %s: %s\n' $n "$2"; n=$((n + 1)); fi; }}
@@ -30,7 +33,10 @@ mig() {{
 
 
 def nvidia_smi(state: NodeState, driver: DriverProfile, folder: str) -> str:
-    """Lists the devices whose nodes the caller can see. `-i UUID -c MODE` records a mode."""
+    """Lists the devices whose nodes the caller can see.
+
+    `-i UUID -c MODE` records a mode, and `-i UUID --gpu-reset` resets a GPU.
+    """
     lines = []
     for gpu in state.profile.gpus:
         node = wsl.DEVICE if gpu.minor is None else f"/dev/nvidia{gpu.minor}"
@@ -39,11 +45,19 @@ def nvidia_smi(state: NodeState, driver: DriverProfile, folder: str) -> str:
             lines += _mig_lines(gpu.minor, state.mig[gpu.uuid])
     head = SCRIPT.format(
         uuids=" | ".join(quote(gpu.uuid) for gpu in state.profile.gpus),
-        state_dir=os.path.relpath(f"/{os.path.dirname(STATE_FILE)}", folder),
+        root=os.path.relpath("/", folder),
+        state_dir=os.path.dirname(STATE_FILE),
+        python_file=PYTHON_FILE,
         version=driver.version,
         cuda=driver.cuda,
     )
     return head + "".join(lines)
+
+
+def this_python() -> str:
+    """A script that runs this interpreter, with its packages, from an empty environment."""
+    path = quote(os.environ.get("PYTHONPATH", ""))
+    return f'#!/bin/sh\nPYTHONPATH={path} exec {quote(sys.executable)} -P "$@"\n'
 
 
 def _mig_lines(gpu_minor: int, mig: MigState) -> list[str]:

@@ -18,6 +18,10 @@ from gpulet.sim.profile import (
 
 STATE_FILE = "state/node.json"
 EVENTS_FILE = "state/events.jsonl"
+# Whoever has NVML open holds a shared lock on it.
+CLIENTS_FILE = "state/clients.lock"
+# Runs the agent's Python, for the part of `nvidia-smi` that a shell cannot do.
+PYTHON_FILE = "state/python"
 
 
 class Fault(enum.StrEnum):

@@ -1,4 +1,4 @@
-"""The agent's end of an NVML worker: every call has a deadline, and nothing waits for an exit."""
+"""The agent's end of an NVML worker: every call has a deadline, as has every wait for an exit."""
 
 import asyncio
 import collections
@@ -184,3 +184,10 @@ class Workers:
     def abandon_all(self) -> None:
         for worker in self._started:
             worker.abandon()
+
+    async def exits(self, seconds: float) -> None:
+        """Gives abandoned workers this long to be gone, and their hold on the driver with them."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.count_stuck():
+                    await asyncio.sleep(0.01)

@@ -1,10 +1,12 @@
 """NVML's calls about the system and whole GPUs."""
 
+import fcntl
 from typing import Any
 
 from gpulet.hardware.nvml.messages import Return
 from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number, supported
 from gpulet.sim.profile import GpuProfile
+from gpulet.sim.state import CLIENTS_FILE
 
 REMOTE_GPU, REMOTE_SWITCH = 0, 2
 
@@ -25,9 +27,11 @@ class GpuCalls(Calls):
 
     def nvmlInitWithFlags(self, *_: Any) -> None:
         self._check_module()
+        self._clients = (self._root / CLIENTS_FILE).open("a")
+        fcntl.flock(self._clients, fcntl.LOCK_SH)
 
     def nvmlShutdown(self) -> None:
-        pass
+        self._clients.close()
 
     def nvmlSystemGetDriverVersion(self, text: Any, _: Any) -> None:
         text.value = self.driver.version.encode()
