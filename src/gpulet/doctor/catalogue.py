@@ -175,6 +175,16 @@ CHECKS = {
 }
 # fmt: on
 
+# Each cause that has no check, and why.
+NOT_DETECTED = {
+    "A variable set by the image, `envFrom` or `valueFrom`": "only a pod's literal values are read",
+    "Pod affinity, spread, ports or volumes that rule a node out": (
+        "doctor quotes the scheduler when it finds no other obstacle"
+    ),
+    "A GPU from a ResourceClaim": "claims are not read",
+    "A pod whose allocation the kubelet has lost": "only its log shows it, as `cuda-no-device`",
+}
+
 
 def finding(
     id: str, subject: str, evidence: Iterable[str], remedy: str, fix: str | None = None
