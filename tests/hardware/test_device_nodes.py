@@ -4,10 +4,11 @@ import stat
 import pytest
 
 from gpulet.hardware.device_nodes import DeviceNodes, NodeUnavailable
+from gpulet.hardware.driver import tegra
 from gpulet.hardware.driver.search import find_driver
 from gpulet.model.hardware import Gpu
 from gpulet.sim.node import write_tree
-from gpulet.sim.tree import Node
+from gpulet.sim.tree import Node, Symlink
 from tests.support import booted, needs_root
 
 
@@ -89,3 +90,45 @@ def test_a_driver_container_s_own_nodes_are_used_when_it_has_them(node):
     assert nodes_of(node).shared()[0].host_path == f"{node.root}/dev/nvidiactl"
     (node.root / "dev").rename(container / "dev")
     assert nodes_of(node).shared()[0].host_path == f"{container}/dev/nvidiactl"
+
+
+@pytest.mark.parametrize(
+    ("present", "missing"), [("nvhost-gpu", "/dev/nvmap"), ("nvmap", "the GPU's device node")]
+)
+def test_a_jetson_needs_more_than_its_display(tmp_path, present, missing):
+    node = booted(tmp_path, "jetson")
+    listing = f"dev, /dev/fb0\ndev, /dev/{present}\n"
+    write_tree(node.root, {f"{tegra.CSV_DIR}/devices.csv": listing, "dev/fb0": ""})
+    with pytest.raises(NodeUnavailable, match=f"{missing}.* not found"):
+        nodes_of(node).shared()
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("found", "left"),
+    [
+        ("../../run/nvidia/driver/dev/nvidiactl", "../nvidiactl"),
+        ("../nvidia0", "../nvidiactl"),
+        ("/dev/nvidiactl", "/dev/nvidiactl"),
+    ],
+)
+def test_a_link_by_number_is_repaired_unless_it_is_right(node, found, left):
+    write_tree(node.root, {"dev/char/120:255": Symlink(found)})
+    nodes_of(node).shared()
+    assert os.readlink(node.root / "dev/char/120:255") == left
+
+
+@needs_root
+def test_links_that_cannot_be_written_are_warned_of_once(node, caplog):
+    write_tree(node.root, {"dev/char": "not a folder"})
+    assert nodes_of(node).shared() == nodes_of(node).shared() != ()
+    (warning,) = caplog.messages
+    assert f"cannot write links in {node.root}/dev/char" in warning
+
+
+@needs_root
+def test_a_node_that_only_some_users_can_open_is_warned_of_once(node, caplog):
+    (node.root / "dev/nvidiactl").chmod(0o660)
+    assert nodes_of(node).shared() == nodes_of(node).shared()
+    (warning,) = caplog.messages
+    assert "/dev/nvidiactl has mode 0660" in warning

@@ -186,6 +186,8 @@ def test_a_soname_cannot_leave_the_library_folder(tmp_path):
         lambda text: text.replace("\n", "\r\n"),
         lambda text: "# a comment\n\n" + text.replace("lib,", " LIB ,") + ",\n",
         lambda text: text + "lib, /usr/lib/not-on-this-board.so\n",
+        lambda text: text.replace("\n", ",\n"),
+        lambda text: text.replace("\n", ", a remark\n"),
     ],
 )
 def test_a_jetson_csv_reads_the_same_however_it_was_saved(tmp_path, resave):
@@ -196,21 +198,65 @@ def test_a_jetson_csv_reads_the_same_however_it_was_saved(tmp_path, resave):
     assert find_driver(node.machine) == clean
 
 
-def test_a_bad_line_in_a_jetson_csv_is_named(tmp_path):
+def test_a_bad_line_in_a_jetson_csv_is_skipped_and_named_once(tmp_path, caplog):
     node = booted(tmp_path, "jetson")
+    clean = find_driver(node.machine)
     (node.root / tegra.CSV_DIR.lstrip("/") / "l4t.csv").write_text("\nlib; /usr/lib/x.so\n")
-    with pytest.raises(DriverUnavailable, match=r"l4t\.csv: line 2"):
-        find_driver(node.machine)
+    assert find_driver(node.machine) == find_driver(node.machine) == clean
+    (warning,) = caplog.messages
+    assert "l4t.csv: line 2 is skipped" in warning
 
 
-def test_a_settled_search_still_notices_a_new_library(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("told", "build"), [(False, "openrm"), (True, "nvgpu")])
+def test_jetpack_7_has_two_builds_of_cuda_and_its_loader_picks_one(tmp_path, told, build):
+    top = "/opt/nvidia/l4t-gpu-libs"
+    tree = {f"{top}/{b}/libcuda.so.1.1": library("libcuda.so.1") for b in ("openrm", "nvgpu")}
+    tree["/opt/other/libnvos.so"] = library("libnvos.so")
+    tree[f"{tegra.CSV_DIR}/drivers.csv"] = "".join(f"lib, {path}\n" for path in tree)
+    tree["/etc/ld.so.conf.d/gpu.conf"] = "/opt/other\n" + (f"{top}/nvgpu\n" if told else "")
+    assert search(tmp_path, tree).files.libraries == {
+        "libcuda.so.1": f"{top}/{build}/libcuda.so.1.1",
+        "libnvos.so": "/opt/other/libnvos.so",
+    }
+
+
+def test_debian_s_alternatives_lead_to_the_driver(tmp_path):
+    home = "/usr/lib/x86_64-linux-gnu/nvidia/tesla-470"
+    links = {
+        "/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1": Symlink("/etc/alternatives/nvml"),
+        "/etc/alternatives/nvml": Symlink(f"{home}/libnvidia-ml.so.{VERSION}"),
+    }
+    libraries = search(tmp_path, driver_in(home) | links).files.libraries
+    assert libraries["libcuda.so.1"] == f"{home}/libcuda.so.{VERSION}"
+
+
+def settled(node, monkeypatch):
     monkeypatch.setattr("gpulet.hardware.driver.search.SETTLE_SECONDS", 0.05)
-    node = booted(tmp_path, "t4x4", architecture="x86_64")
     finder = DriverSearch(node.machine)
     while finder.current() is not finder.current():
         pass
+    return finder
+
+
+def test_a_settled_search_still_notices_a_new_library(tmp_path, monkeypatch):
+    node = booted(tmp_path, "t4x4", architecture="x86_64")
+    finder = settled(node, monkeypatch)
     write_tree(node.root, {"usr/lib/x86_64-linux-gnu/libnew.so.550.163.01": library("libnew.so.1")})
     assert "libnew.so.1" in finder.current().files.libraries
+
+
+def test_programs_and_manifests_that_come_late_are_picked_up(tmp_path, monkeypatch):
+    node = booted(tmp_path, "t4x4")
+    for program in (node.root / "usr/bin").iterdir():
+        program.unlink()
+    finder = settled(node, monkeypatch)
+    write_tree(node.root, {"usr/bin/nvidia-smi": "#!/bin/sh\n"})
+    assert "nvidia-smi" in finder.current().files.programs
+    finder = settled(node, monkeypatch)
+    layers = "/etc/vulkan/implicit_layer.d/nvidia_layers.json"
+    write_tree(node.root, {layers: "{}"})
+    monkeypatch.setattr("gpulet.hardware.driver.search.REPEAT_SECONDS", 0)
+    assert layers in finder.current().files.manifests
 
 
 paths = st.lists(st.sampled_from(["a", "b", "c", "..", ".", ""]), min_size=1, max_size=4).map(

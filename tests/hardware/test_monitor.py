@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import shutil
 import signal
@@ -9,7 +10,7 @@ from gpulet.hardware.monitor import Monitor
 from gpulet.hardware.nvml import client
 from gpulet.model.hardware import Link, PcieLevel
 from gpulet.sim.state import Fault
-from tests.hardware.watching import watching
+from tests.hardware.watching import QUICK, observing, watching
 from tests.support import booted, children_of
 
 
@@ -81,10 +82,37 @@ async def test_a_worker_killed_from_outside_is_replaced_and_no_gpu_is_blamed(tmp
         os.kill(worker, signal.SIGKILL)
 
         def replaced(inventory):
-            assert inventory == before
+            assert replace(inventory, blindness=None) == before
             return set(children_of(os.getpid())) - others - {worker}
 
         await until(replaced)
+
+
+async def test_nvml_that_keeps_crashing_at_its_start_is_blindness_and_then_a_problem(tmp_path):
+    node = booted(tmp_path, "t4x4")
+    timing = dataclasses.replace(QUICK, blind_limit=2)
+    async with observing(node, timing=timing) as (monitor, until):
+        before = await until()
+        monitor.move_to(dataclasses.replace(node.machine, nvml_loader="os:no_such_loader"))
+        async with monitor.released():
+            pass
+        blind = (await until(lambda seen: seen.inventory.blindness)).inventory
+        assert "NVML crashed" in blind.blindness
+        assert replace(blind, blindness=None) == before.inventory
+        lasting = (await until(lambda seen: seen.inventory.driver_problem)).inventory
+        assert (lasting.unreachable, lasting.blindness) == ({}, None)
+        monitor.move_to(node.machine)
+        assert await until() == before
+
+
+async def test_the_worker_leaves_out_the_modules_that_it_does_not_need(
+    tmp_path, capfd, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    await first(tmp_path, "t4x4")
+    imported = {line.rpartition("|")[2].strip() for line in capfd.readouterr().err.splitlines()}
+    assert "pynvml" in imported
+    assert imported.isdisjoint({"asyncio", "logging", "subprocess", "tempfile", "yaml"})
 
 
 async def test_workers_that_cannot_be_killed_are_capped(monkeypatch):

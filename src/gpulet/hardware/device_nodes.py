@@ -13,8 +13,10 @@ import subprocess
 from pathlib import Path
 
 from gpulet.hardware import kernel
+from gpulet.hardware.driver import tegra, wsl
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.hardware.notices import warn_once
 from gpulet.model.edits import DeviceNode
 from gpulet.model.hardware import Gpu, Platform
 from gpulet.system.files import file_revision, replacing, write_link
@@ -30,6 +32,10 @@ CONTROL_NODES = {
     "/dev/nvidia-modeset": ("nvidia", 254),
 }
 NEEDED_BY_CUDA = ("/dev/nvidiactl", "/dev/nvidia-uvm")
+NEEDED_ELSEWHERE = {
+    Platform.TEGRA: tegra.NEEDED_NODES,
+    Platform.WSL2: {wsl.DEVICE: re.compile(wsl.DEVICE)},
+}
 CAPS_DIR = "/dev/nvidia-caps"
 # Being able to read a capability node is the whole permission.
 CAPABILITY_MODE = 0o444
@@ -55,11 +61,7 @@ class DeviceNodes:
     def shared(self) -> tuple[DeviceNode, ...]:
         """The nodes that every GPU container needs."""
         if self._installation.platform is not Platform.LINUX:
-            paths = self._installation.device_paths
-            if nodes := tuple(filter(None, map(self._existing, paths))):
-                return nodes
-            missing = ", ".join(paths[:3]) or "the GPU's device nodes"
-            raise NodeUnavailable(f"{missing} not found; check that the GPU's driver is running")
+            return self._of_platform()
         if self._repair and "nvidia" in self._majors and "nvidia-uvm" not in self._majors:
             self._load_uvm()
         found = (
@@ -97,6 +99,15 @@ class DeviceNodes:
                     self._link_by_number(path, status.st_rdev)
         return tuple(filter(None, map(self._existing, paths)))
 
+    def _of_platform(self) -> tuple[DeviceNode, ...]:
+        nodes = tuple(filter(None, map(self._existing, self._installation.device_paths)))
+        for name, pattern in NEEDED_ELSEWHERE[self._installation.platform].items():
+            needed = next((node for node in nodes if pattern.fullmatch(node.container_path)), None)
+            if needed is None:
+                raise NodeUnavailable(f"{name} not found; check that the GPU's driver is running")
+            self._check_mode(needed)
+        return nodes
+
     def _read_majors(self) -> dict[str, int]:
         majors = kernel.character_majors(self._machine)
         return {name.removesuffix("-frontend"): major for name, major in majors.items()}
@@ -120,7 +131,20 @@ class DeviceNodes:
         node = self._existing(path)
         if node is None and needed and self._repair:
             raise NodeUnavailable(f"cannot create {self._root.host_path(path)}: {cause}")
+        if node and needed:
+            self._check_mode(node, mode)
         return node
+
+    def _check_mode(self, node: DeviceNode, wanted: int = 0o666) -> None:
+        """A container gets a node with the mode and owner that it has on the host."""
+        seen = self._machine.seen(node.host_path) if self._repair else None
+        mode = os.stat(seen).st_mode if seen else 0
+        if stat.S_ISCHR(mode) and ~mode & wanted & stat.S_IRWXO:
+            warn_once(
+                f"{node.host_path} has mode {stat.S_IMODE(mode):04o}, so a container that is not "
+                f"root needs its group to use the GPU; give it mode {wanted:04o} on the host, "
+                "or add the group to the pod's supplementalGroups"
+            )
 
     def _make(self, path: str, number: int, mode: int) -> None:
         seen = self._root.seen(self._root.resolve(path) or path)
@@ -138,10 +162,18 @@ class DeviceNodes:
     def _link_by_number(self, path: str, number: int) -> None:
         """systemd drops a container's access on reload to any node that it cannot find so."""
         host = self._machine.host
-        link = host.seen(f"dev/char/{os.major(number)}:{os.minor(number)}")
-        if not os.path.islink(link):
-            target = os.path.relpath(self._root.host_path(path), host.host_path("dev/char"))
-            write_link(Path(link), target)
+        link = f"dev/char/{os.major(number)}:{os.minor(number)}"
+        try:
+            current = host.resolve(link)
+            if not current or os.stat(host.seen(current)).st_rdev != number:
+                target = os.path.relpath(self._root.host_path(path), host.host_path("dev/char"))
+                write_link(Path(host.seen(link)), target)
+        except OSError as error:
+            warn_once(
+                f"cannot write links in {host.host_path('dev/char')} ({error.strerror}), so a "
+                "reload of systemd takes the GPUs from running containers; "
+                "run the agent as root, with the host's /dev writable"
+            )
 
     def _load_uvm(self) -> None:
         """Runs the modprobe of the root that has the module: a driver container's or the host's."""

@@ -19,22 +19,35 @@ DEFAULT_LIBRARIES = (
     "libnvidia-rtcore.so.V libnvidia-tls.so.V libnvoptix.so.1 libvdpau_nvidia.so.1"
 )
 
-Version = Annotated[str, msgspec.Meta(pattern=r"^\d{1,4}(\.\d{1,4}){1,3}\Z")]
-CudaVersion = Annotated[str, msgspec.Meta(pattern=r"^\d{1,2}\.\d\Z")]
-Soname = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+-]{0,99}\Z")]
-PciAddress = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.0\Z")]
-Name = Annotated[str, msgspec.Meta(pattern=r"^[ -~]{1,63}\Z")]
+
+def _like(example: str, pattern: str) -> msgspec.Meta:
+    return msgspec.Meta(pattern=rf"^({pattern})\Z", examples=[example])
+
+
+Version = Annotated[str, _like("570.133.20", r"\d{1,4}(\.\d{1,4}){1,3}")]
+CudaVersion = Annotated[str, _like("12.8", r"\d{1,2}\.\d")]
+Soname = Annotated[str, _like("libcuda.so.1", r"\w[\w.+-]{0,99}")]
+PciAddress = Annotated[str, _like("0000:3b:00.0", r"[0-9a-fA-F]{4,8}(:[0-9a-fA-F]{2}){2}\.0")]
+Name = Annotated[str, _like("1 to 63 printable ASCII characters", r"[ -~]{1,63}")]
 Small = Annotated[int, msgspec.Meta(ge=0, le=253)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 Slices = Annotated[int, msgspec.Meta(ge=1, le=8)]
 Position = Annotated[int, msgspec.Meta(ge=0, le=7)]
 Clique = Annotated[
-    str, msgspec.Meta(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.[0-9]{1,10}\Z")
+    str,
+    _like(
+        "7b968a6d-c8aa-45e1-9e07-e1e51be99c31.1",
+        r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\.[0-9]{1,10}",
+    ),
 ]
 ExtraName = Annotated[
-    str, msgspec.Meta(pattern=r"^((gds|mofed|gdrcopy)=all|imex-channel=[0-9]{1,4})\Z")
+    str,
+    _like(
+        "gds=all, mofed=all, gdrcopy=all or imex-channel=0",
+        r"(gds|mofed|gdrcopy)=all|imex-channel=[0-9]{1,4}",
+    ),
 ]
-HostText = Annotated[str, msgspec.Meta(pattern=r"^[ -~]{0,10}\Z")]
+HostText = Annotated[str, _like("550.54.16 or r550_00, in 10 characters at most", r"[ -~]{0,10}")]
 
 COMPUTE_CLASS = 0x030200
 INSTANCES_PER_GPU = 15
@@ -122,6 +135,11 @@ class GpuProfile(Data, frozen=True):
     """The layout at boot: devices by profile name, or instances as recorded. `None` is MIG off."""
     mig_profiles: tuple[InstanceProfile, ...] | None = None
     """In place of those that the simulator knows for the model."""
+
+    def __post_init__(self) -> None:
+        if self.pci_address:  # From nvidia-smi's spelling to that of sysfs.
+            domain, _, rest = self.pci_address.lower().partition(":")
+            msgspec.structs.force_setattr(self, "pci_address", f"{int(domain, 16):04x}:{rest}")
 
 
 class VgpuHost(Data, frozen=True):

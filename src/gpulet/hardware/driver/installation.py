@@ -1,12 +1,14 @@
 """A driver that was found on disk."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpulet.hardware.elf import read_soname
 from gpulet.hardware.machine import Root
 from gpulet.model.hardware import DriverFiles, Platform
+from gpulet.system.files import read_if_present
 
 NVML = "libnvidia-ml.so.1"
 CUDA = "libcuda.so.1"
@@ -36,6 +38,15 @@ def libraries_among(root: Root, paths: Iterable[str], architecture: str) -> dict
         if soname := read_soname(root.seen(resolved), architecture):
             libraries.setdefault(soname, resolved)
     return libraries
+
+
+def loader_folders(root: Root) -> list[str]:
+    """Those that the root's own loader is told to search, in its order."""
+    folders = []
+    for name in root.names_in("etc/ld.so.conf.d"):
+        if path := root.resolve(f"etc/ld.so.conf.d/{name}"):
+            folders += re.findall(r"^\s*(/[^\s#]+)", read_if_present(root.seen(path)) or "", re.M)
+    return list(filter(None, map(root.resolve, folders)))
 
 
 def first_file(root: Root, folders: Iterable[str], *names: str) -> str | None:

@@ -9,12 +9,12 @@ from gpulet.hardware.driver.installation import (
     Installation,
     first_file,
     libraries_among,
+    loader_folders,
     on_host,
 )
 from gpulet.hardware.driver.manifests import loader_manifests
 from gpulet.hardware.machine import DriverUnavailable, Root
 from gpulet.model.hardware import DriverFiles, Platform
-from gpulet.system.files import read_if_present
 
 LIBRARY_DIRS = (
     "usr/lib/{arch}-linux-gnu",
@@ -98,12 +98,11 @@ def find_linux_driver(root: Root, architecture: str, loaded: str | None) -> Inst
 
 
 def _library_dirs(root: Root, architecture: str) -> list[str]:
-    """The known places, then those that the root's own loader is told to search."""
-    folders = [folder.format(arch=architecture) for folder in LIBRARY_DIRS]
-    for name in root.names_in("etc/ld.so.conf.d"):
-        if path := root.resolve(f"etc/ld.so.conf.d/{name}"):
-            folders += re.findall(r"^\s*(/[^\s#]+)", read_if_present(root.seen(path)) or "", re.M)
-    return list(dict.fromkeys(filter(None, map(root.resolve, folders))))
+    """The known places, the loader's, and those that NVML's links in any of them lead to."""
+    known = (root.resolve(folder.format(arch=architecture)) for folder in LIBRARY_DIRS)
+    folders = [*filter(None, known), *loader_folders(root)]
+    targets = filter(None, (root.resolve(f"{folder}/{NVML}") for folder in folders))
+    return list(dict.fromkeys([*folders, *map(os.path.dirname, targets)]))
 
 
 def _nvml_homes(root: Root, listings: dict[str, list[str]], architecture: str) -> dict[str, str]:

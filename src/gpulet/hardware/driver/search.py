@@ -13,6 +13,8 @@ from gpulet.system.files import file_revision
 
 DRIVER_CONTAINER_ROOT = "run/nvidia/driver"
 SETTLE_SECONDS = 10
+# Programs and manifests come in packages of their own, and to too many folders to watch.
+REPEAT_SECONDS = 60
 
 
 def find_driver(machine: Machine) -> Installation:
@@ -51,27 +53,29 @@ def _find_under(root: Root, machine: Machine) -> Installation | None:
 
 
 class DriverSearch:
-    """Repeats the search only when it could come out differently."""
+    """Repeats the search when a folder of the driver changes, and else only now and then."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._found: Installation | None = None
         self._watched: list[str] = []
         self._revision: object = None
-        self._changed_at = 0.0
+        self._changed_at = self._searched_at = 0.0
 
     def current(self) -> Installation:
+        now = time.monotonic()
         if self._found:
             if (revision := self._read_revision()) != self._revision:
-                self._revision, self._changed_at = revision, time.monotonic()
+                self._revision, self._changed_at = revision, now
             # An installer may still be filling files that it has already created.
-            if time.monotonic() - self._changed_at > SETTLE_SECONDS:
+            if now - self._changed_at > SETTLE_SECONDS and now - self._searched_at < REPEAT_SECONDS:
                 return self._found
         self._found = None  # Stays so if the search raises.
         self._found = found = find_driver(self._machine)
         files = found.files
         paths = [found.seen(path) for path in (files.libraries | files.programs).values()]
-        self._watched = sorted({*paths, *map(os.path.dirname, paths)})
+        self._watched = sorted({found.root.seen("usr/bin"), *map(os.path.dirname, paths)})
+        self._searched_at = now
         return found
 
     def _read_revision(self) -> object:

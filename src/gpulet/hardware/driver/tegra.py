@@ -2,10 +2,18 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator
 
-from gpulet.hardware.driver.installation import CUDA, Installation, libraries_among, on_host
+from gpulet.hardware.driver.installation import (
+    CUDA,
+    Installation,
+    libraries_among,
+    loader_folders,
+    on_host,
+)
 from gpulet.hardware.machine import DriverUnavailable, Machine, Root
+from gpulet.hardware.notices import warn_once
 from gpulet.model.hardware import DriverFiles, Gpu, Platform
 from gpulet.system.files import read_if_present
 
@@ -15,6 +23,15 @@ CSV_FILES = ("devices.csv", "drivers.csv", "l4t.csv")
 KINDS = ("dev", "lib", "dir", "sym")
 # The host's loader cache covers these folders; an image's does not.
 LIBRARY_DIR_NAMES = ("nvidia", "tegra", "tegra-egl")
+# Every image's loader searches these, so what is listed there is found where it is.
+DEFAULT_LIBRARY_DIR = re.compile(r"(/usr)?/lib(64|/\w+-linux-gnu)?")
+# CUDA needs a node of each kind; the others that are listed serve displays, cameras and codecs.
+NEEDED_NODES = {
+    "/dev/nvmap": re.compile(r"/dev/nvmap"),
+    "the GPU's device node (/dev/nvgpu, /dev/nvhost-gpu or /dev/nvidia0)": re.compile(
+        r"/dev/(nvgpu/.+|nvhost-(ctrl-)?gpu|nvidia\d+)"
+    ),
+}
 # By the chip's name in the device tree.
 COMPUTE_CAPABILITIES = {
     "nvidia,tegra210": (5, 3),  # Nano, TX1
@@ -31,18 +48,13 @@ def find_tegra_driver(root: Root, machine: Machine) -> Installation | None:
         family = read_if_present(machine.sys / "devices/soc0/family") or ""
         if root.resolve("etc/nv_tegra_release") or family.lower().startswith("tegra"):
             raise DriverUnavailable(
-                f"this Jetson has no {' or '.join(CSV_FILES)} in {root.host_path(CSV_DIR)}; "
-                "install the nvidia-l4t-init package"
+                f"this Jetson has no {' or '.join(CSV_FILES)} with a valid line in "
+                f"{root.host_path(CSV_DIR)}; install the nvidia-l4t-init package"
             )
         return None
     listed = {path: root.resolve(path) for kind, path in entries if kind != "dev"}
     folders = tuple(f"{path}/" for kind, path in entries if kind == "dir")
-    shared_objects = (
-        path
-        for path in listed
-        if ".so" in path and os.path.basename(os.path.dirname(path)) in LIBRARY_DIR_NAMES
-    )
-    libraries = libraries_among(root, shared_objects, machine.architecture)
+    libraries = libraries_among(root, _shared_objects(root, listed), machine.architecture)
     if CUDA not in libraries:
         raise DriverUnavailable(
             f"no file listed in {root.host_path(CSV_DIR)} is {CUDA}; "
@@ -66,18 +78,33 @@ def integrated_gpu(machine: Machine) -> Gpu:
     )
 
 
+def _shared_objects(root: Root, listed: dict[str, str | None]) -> Iterator[str]:
+    """The loader's folders come first, since they choose among several builds of CUDA."""
+    cudas = (real for path, real in listed.items() if real and "/libcuda.so" in path)
+    folders = [
+        *(folder for folder in loader_folders(root) if not DEFAULT_LIBRARY_DIR.fullmatch(folder)),
+        *map(os.path.dirname, cudas),
+    ]
+    homes = {path: root.resolve(os.path.dirname(path)) for path in listed if ".so" in path}
+    yield from (
+        path for folder in dict.fromkeys(folders) for path in homes if homes[path] == folder
+    )
+    yield from (p for p in homes if os.path.basename(os.path.dirname(p)) in LIBRARY_DIR_NAMES)
+
+
 def _entries(root: Root) -> Iterator[tuple[str, str]]:
     for csv_path in filter(None, (root.resolve(f"{CSV_DIR}/{name}") for name in CSV_FILES)):
         lines = (read_if_present(root.seen(csv_path)) or "").splitlines()
         for number, line in enumerate(lines, start=1):
-            kind, _, path = (cell.strip() for cell in line.partition(","))
+            kind, path, *_ = (cell.strip() for cell in f"{line},".split(","))
             if not (kind or path) or kind.startswith("#"):
                 continue
             if kind.lower() not in KINDS or not path.startswith("/") or not path.isprintable():
-                raise DriverUnavailable(
-                    f"{root.host_path(csv_path)}: line {number} is not `KIND, /PATH` with a kind "
-                    f"of {', '.join(KINDS)}; correct it, and save the file as UTF-8"
+                warn_once(
+                    f"{root.host_path(csv_path)}: line {number} is skipped; write it in UTF-8 as "
+                    f"`KIND, /PATH`, with a kind of {', '.join(KINDS)}"
                 )
+                continue
             path = os.path.normpath(path).lstrip("/")
             matches = sorted(glob.glob(path, root_dir=root.seen_at)) if "*" in path else [path]
             yield from ((kind.lower(), f"/{match}") for match in matches)

@@ -8,11 +8,12 @@ import ctypes
 import os
 import sys
 import threading
+import types
+from collections.abc import Callable
 
 import msgspec
 
-from gpulet.hardware.nvml.messages import Report, Request
-from gpulet.hardware.nvml.session import Session
+from gpulet.hardware.nvml.messages import Reply, Report, Request
 
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 
@@ -28,26 +29,36 @@ class Connection:
             while line:
                 line = line[os.write(self._descriptor, line) :]
 
-    def serve(self, session: Session) -> None:
+    def serve(self, answer: Callable[[Request], Reply]) -> None:
         decoder = msgspec.json.Decoder(Request)
         try:
             with contextlib.suppress(ConnectionError), open(self._descriptor, "rb") as requests:
                 for line in requests:
-                    self.send(session.answer(decoder.decode(line)))
+                    self.send(answer(decoder.decode(line)))
         except Exception:
             sys.excepthook(*sys.exc_info())
         os._exit(0)  # NVML's exit handlers can hang too.
+
+
+def _leave_out_library_search() -> None:
+    """pynvml imports `find_library` and never calls it, which costs 1.5 MiB in other modules."""
+    stand_in = types.ModuleType("ctypes.util")
+    vars(stand_in)["find_library"] = None
+    sys.modules.setdefault("ctypes.util", stand_in)
 
 
 def main(agent_pid: int, *descriptors: int) -> None:
     # A closed socket ends an idle worker; only a signal ends one that is inside the driver.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL)
     if os.getppid() == agent_pid:
+        _leave_out_library_search()
+        from gpulet.hardware.nvml.session import Session
+
         first, *others = map(Connection, descriptors)
         session = Session(on_news=first.send)
         for connection in others:
-            threading.Thread(target=connection.serve, args=[session]).start()
-        first.serve(session)
+            threading.Thread(target=connection.serve, args=[session.answer]).start()
+        first.serve(session.answer)
 
 
 if __name__ == "__main__":

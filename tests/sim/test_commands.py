@@ -1,0 +1,72 @@
+import pytest
+
+from gpulet.errors import InputError
+from gpulet.sim.catalogue import load_profile
+from gpulet.sim.signals import signals_of
+from tests.support import booted, gpulet
+
+
+@pytest.fixture
+def node(tmp_path):
+    return booted(tmp_path, "a100-mig")
+
+
+def sim(node, command):
+    return gpulet("sim", *command.split(), "--state-dir", node.root.parent)
+
+
+def test_commands_change_the_node_and_a_reboot_leaves_only_damage(node):
+    uuid = node.find_gpu("1")
+    instance = node.state().instances(uuid)[0].id
+    for command in (
+        "signal 1 remap-failed true",
+        "signal 1 clock-event-reasons 0x48",
+        f"xid 1 48 --gpu-instance {instance}",
+        "load 1 70",
+        f"process 1 4000000 --memory 3 --percent 20 --gpu-instance {instance}",
+    ):
+        assert sim(node, command).returncode == 0
+    state = node.state()
+    signals = signals_of(state, state.gpu(uuid))
+    assert (signals.clock_event_reasons, signals.recovery_action) == (0x48, 1)
+    assert (state.loads[uuid].percent, state.processes[0].memory_bytes) == (70, 3 << 20)
+    assert f"GPU-I:{instance:02}): 48," in (node.root / "dev/kmsg").read_text()
+    sim(node, "end-process 4000000")
+    assert node.state().processes == ()
+    sim(node, "reset 1")
+    assert node.state().signals == {uuid: {"remap_failed": True}}
+    sim(node, "reboot")
+    assert (node.state().signals, node.state().loads) == ({uuid: {"remap_failed": True}}, {})
+    assert (node.root / "dev/kmsg").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("signal 0 remap-faild true", "did you mean remap-failed?"),
+        ("signal 0 remap-failed 2", "use true or false"),
+        ("signal 0 nvlinks-up many", "use a whole number"),
+        ("xid 2 94 --gpu-instance 1", "GPU 2 has no GPU instance 1"),
+        ("load 0 101", "from 0 to 100"),
+        ("end-process 5", "no simulated GPU has a process 5"),
+    ],
+)
+def test_a_wrong_call_is_explained(node, command, message):
+    result = sim(node, command)
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+def profile_with(folder, *addresses):
+    gpus = ", ".join(f"{{uuid: g{n}, pciAddress: '{each}'}}" for n, each in enumerate(addresses))
+    path = folder / "node.yaml"
+    path.write_text(f"{{formatVersion: 1, driver: {{version: '570.1'}}, gpus: [{gpus}]}}")
+    return load_profile(str(path))
+
+
+def test_a_pci_address_may_be_spelled_as_nvidia_smi_does(tmp_path):
+    assert profile_with(tmp_path, "00000000:3B:00.0").gpus[0].pci_address == "0000:3b:00.0"
+    with pytest.raises(InputError, match="is another GPU's"):
+        profile_with(tmp_path, "00000000:3B:00.0", "0000:3b:00.0")
+    with pytest.raises(InputError, match=r"pciAddress: .* write it as 0000:3b:00\.0"):
+        profile_with(tmp_path, "3b:00")
