@@ -7,8 +7,8 @@ import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from http import HTTPStatus
+from pathlib import Path
 
-from gpulet.agent.access import load_access
 from gpulet.agent.http import Access, Response
 from gpulet.agent.snapshot import Snapshot
 from gpulet.agent.watched import Watched
@@ -53,7 +53,7 @@ class Exporter:
         self._snapshot, self._status, self._monitor = snapshot, status, monitor
         settings = snapshot().settings
         self._counters = Watched(settings.collectors, lambda path, _: read_counters(path))
-        self._web = Watched(settings.web_config_file, load_access)
+        self._web = Watched(settings.web_config_file, _load_access)
         self._hostname = settings.node_name or socket.gethostname()
         self._allocations, self._idle = Allocations(), IdleClock()
         self._units, self._device_series = Memo(units_of), Memo(self._render_devices)
@@ -171,6 +171,12 @@ class Exporter:
         usage = await self._monitor.read_usage(fields)
         self._usage, self._read_at = usage, time.monotonic()
         self._idle.observe(readings_of(self._current_units(), usage), self._read_at)
+
+
+def _load_access(path: Path, watch: Callable[[Path], None]) -> Access:
+    from gpulet.agent.access import load_access  # Most agents have no web config.
+
+    return load_access(path, watch)
 
 
 def _answering(inventory: Inventory) -> list[str]:

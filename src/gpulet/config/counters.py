@@ -11,7 +11,6 @@ from gpulet.config.dcgm_fields import (
     FIELDS,
     UNREAD_PREFIXES,
 )
-from gpulet.config.documents import read_text
 from gpulet.errors import InputError, suggest
 
 KINDS = ("gauge", "counter", "histogram", "summary", "label")
@@ -46,6 +45,8 @@ DEFAULT_COUNTERS = Counters(tuple(Counter(*row) for row in DEFAULTS))
 
 
 def read_counters(path: Path) -> Counters:
+    from gpulet.config.documents import read_text  # It brings YAML, which few agents need.
+
     if path in STOCK_FILES and not path.exists():
         return DEFAULT_COUNTERS
     try:
