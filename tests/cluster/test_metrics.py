@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
+from gpulet.sim.node import SimulatedNode
 from tests.support import http_get, shared, write_config
 
 from .harness import run, wait_until
@@ -86,10 +87,9 @@ def test_prometheus_finds_pods_and_every_query_has_an_answer(cluster, agent, pro
     sharer = cluster.run_pod(limits={"nvidia.com/gpu.shared": 1})
     owner.wait_until_running()
     (uuid,) = owner.device_ids()
-    tasks = (line.split() for line in run("ctr", "tasks", "list").splitlines())
-    container = sharer.container_id()
-    pid = next(pid for name, pid, _ in tasks if name == container)
-    agent.cli("sim", "process", "0", pid, "--memory=512")
+    # The lab's cgroups name no pod, so the process is made up. Its pod's UID is the real one.
+    uid = sharer.get()["metadata"]["uid"]
+    SimulatedNode(agent.state_dir).add_process("0", 4_100_001, 512 << 20, pod_uid=uid)
     agent.cli("sim", "xid", "0", "79")
 
     of_owner = f'namespace="default", pod="{owner.name}", container="main", Hostname="lab"'
