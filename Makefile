@@ -1,11 +1,12 @@
 PYTHON ?= python3
 CONTAINERD ?= 2
+IMAGE ?= localhost/gpulet:$(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 BIN := .venv/bin
 # An editable install copies the sh script, so an edit to it calls for another.
 INSTALLED := pyproject.toml constraints.txt src/gpulet/wrapper/gpulet-runtime
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint bench lab test-cluster protos schema constraints
+.PHONY: image manifest demo test lint bench lab test-cluster protos schema constraints
 
 demo: .venv/.runtime
 	@$(BIN)/gpulet demo
@@ -36,6 +37,12 @@ protos: .venv/.development
 schema: .venv/.runtime
 	$(BIN)/gpulet config schema > docs/config.schema.json
 	$(BIN)/gpulet config reference > docs/settings.md
+
+image:
+	deploy/build-image $(IMAGE)
+
+manifest:
+	manifest=$$(deploy/render-manifest) && printf '%s\n' "$$manifest" > deploy/gpulet.yaml
 
 constraints: .venv/.development
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
