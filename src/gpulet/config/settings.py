@@ -94,6 +94,12 @@ class Settings:
         False, "Withhold the GPUs while one of those channels is missing.", "imex.required")
     mps_root: str = DEVICES(
         "/run/nvidia/mps", "The folder on the host for MPS pipes and logs.", "flags.mpsRoot")
+    workloads_enabled: bool = DEVICES(
+        False, "Let the label nvidia.com/gpu.workload.config give the GPUs to virtual machines.",
+        "workloads.enabled", "GPULET_WORKLOADS_ENABLED")
+    workloads_default: Literal["container", "vm-passthrough"] = DEVICES(
+        "container", "The role of a node without that label.", "workloads.default",
+        "GPULET_WORKLOADS_DEFAULT")
 
     startup_taint: str = NODE(
         "gpulet.io/not-ready", "The key of the taint to lift once GPUs are allocatable.",
@@ -127,6 +133,9 @@ class Settings:
     repair: bool = HEALTH(
         False, "Evict the pods of a GPU that needs a reset, and reset it.", "health.repair",
         "GPULET_REPAIR")
+    validation_enabled: bool = HEALTH(
+        True, "Run a CUDA kernel on each idle GPU, once per boot and driver version.",
+        "validation.enabled", "GPULET_VALIDATION_ENABLED")
 
     collectors: str | None = METRICS(
         None, "A counters CSV that lists the series to export.", "metrics.collectors",
