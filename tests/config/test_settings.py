@@ -121,6 +121,10 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
     assert resolve(tmp_path, config, "--mig-strategy=none", environ).mig_strategy == "none"
 
 
+def test_a_word_that_is_no_flag_stays_as_it_is():
+    assert go_style(["config", "check", "--gke", "o"]) == ["config", "check", "--gke=true", "o"]
+
+
 def test_flags_are_taken_as_go_programs_take_them(tmp_path):
     flags = "-gds-enabled --device-list-strategy envvar --device-list-strategy=cdi-cri -o /f -v=3"
     settings = resolve(tmp_path, None, flags, {"CDI_DISABLE_HOOKS": "all"})

@@ -91,10 +91,13 @@ class _JoinWithCommas(argparse.Action):
 
 def go_style(arguments: list[str]) -> list[str]:
     """Takes flags as Go programs do: -flag for --flag, and a switch that stands alone."""
-    if arguments[:1] == ["doctor"]:
-        return arguments  # Its -n is kubectl's, not the exporter's switch.
+    if arguments[:1] not in (["agent"], ["config"]):
+        return arguments  # Only these take the flags of NVIDIA's and GKE's programs.
     options = {flag: option for option in OPTIONS.values() for flag in option.flags}
-    words = [f"-{word}" if f"-{word.partition('=')[0]}" in options else word for word in arguments]
+    words = [
+        f"-{word}" if word.startswith("-") and f"-{word.partition('=')[0]}" in options else word
+        for word in arguments
+    ]
     for position, (word, following) in enumerate(itertools.pairwise([*words, ""])):
         if word in options and options[word].type is bool and following.lower() not in TRUTH_VALUES:
             words[position] = f"{word}=true"

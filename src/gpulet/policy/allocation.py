@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from gpulet.model.edits import ContainerEdits
 from gpulet.model.offers import Device, Offer, Shares
-from gpulet.policy.delivery import CDI_VENDOR, VISIBLE_DEVICES, request_mount
+from gpulet.policy.container.requests import VISIBLE_DEVICES
+from gpulet.policy.delivery import CDI_VENDOR, request_mount
 from gpulet.policy.placement import Placer
 from gpulet.policy.replicas import ReplicaPicker
 from gpulet.policy.resources import WHOLE_PLATFORMS, cdi_name

@@ -8,10 +8,9 @@ from gpulet.model.edits import ContainerEdits, Mount
 from gpulet.model.hardware import Driver
 from gpulet.model.mps import MpsDaemon, MpsGpu, MpsPlan
 from gpulet.model.offers import Delivery, Offer
+from gpulet.policy.container.requests import REQUEST_MOUNT_DIR, VISIBLE_DEVICES
 from gpulet.policy.driver_mounts import DriverMounts
 
-VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-REQUEST_MOUNT_DIR = "/var/run/nvidia-container-devices"
 CDI_VENDOR = "k8s.device-plugin.nvidia.com"
 GKE_MPS_PIPE_DIR = "/tmp/nvidia-mps"
 FOR_NVIDIA_RUNTIME = {"envvar", "volume-mounts"}
