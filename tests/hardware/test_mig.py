@@ -48,7 +48,7 @@ async def test_a_mig_device_is_described_in_full(node):
         equal, unequal, whole, _ = (await until()).gpus
     assert profiles(equal.mig) == ["1g.5gb"] * 7
     assert profiles(unequal.mig) == ["1g.5gb", "1g.5gb", "2g.10gb", "3g.20gb"]
-    assert whole.mig == Mig(enabled=False)
+    assert (whole.mig.enabled, whole.mig.devices) == (False, ())
     device = unequal.mig.devices[0]
     assert (device.gpu_instance_id, device.compute_instance_id) == (2, 0)
     assert (device.memory_bytes, device.multiprocessors) == (19968 * MIB, 42)
@@ -62,7 +62,8 @@ async def test_a_mig_device_is_described_in_full(node):
 
 async def test_only_a_gpu_that_can_do_mig_has_a_mode(tmp_path):
     async with watching(booted(tmp_path, "mixed")) as until:
-        assert [gpu.mig for gpu in (await until()).gpus] == [Mig(False), Mig(False), None, None]
+        modes = [gpu.mig and gpu.mig.enabled for gpu in (await until()).gpus]
+    assert modes == [False, False, None, None]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,8 @@ async def test_every_profile_of_a_model_shows_in_the_next_poll(tmp_path, profile
             assert profiles((await until()).gpus[gpu].mig) == [each.name] * each.count
         for names, mode in (([], True), (None, False)):
             node.set_mig(uuid, names)
-            assert (await until()).gpus[gpu].mig == Mig(mode)
+            mig = (await until()).gpus[gpu].mig
+            assert mig == Mig(mode, profiles=mig.profiles)
 
 
 async def test_split_devices_share_their_gpu_instance_and_its_node(node):

@@ -1,6 +1,6 @@
 from msgspec.structs import replace
 
-from gpulet.model.hardware import Mig, VgpuGuest
+from gpulet.model.hardware import VgpuGuest
 from gpulet.sim.catalogue import load_profile, to_yaml
 from gpulet.sim.node import SimulatedNode
 from gpulet.sim.snapshot import profile_of
@@ -27,7 +27,7 @@ async def test_a_snapshot_replays_mig_on_a_model_that_the_simulator_does_not_kno
     gpus = [replace(gpu, model="NVIDIA Z9") for gpu in original.gpus]
     replay = await replayed(tmp_path, original.driver, gpus)
     assert list(replay.gpus) == gpus
-    assert replay.gpus[3].mig == Mig(enabled=False)
+    assert (replay.gpus[3].mig.enabled, len(replay.gpus[3].mig.profiles)) == (False, 7)
 
 
 async def test_a_snapshot_replays_extras_class_clique_and_vgpu(tmp_path):

@@ -1,5 +1,6 @@
 """What procfs and sysfs say about the GPUs and their kernel module. None of it calls the driver."""
 
+import os
 import re
 
 from gpulet.hardware.machine import Machine
@@ -29,6 +30,12 @@ def character_majors(machine: Machine) -> dict[str, int]:
 def numa_node(machine: Machine, address: str) -> int | None:
     text = (read_if_present(machine.sys / "bus/pci/devices" / address / "numa_node") or "").strip()
     return int(text) if text.isdecimal() else None
+
+
+def pcie_root(machine: Machine, address: str) -> str | None:
+    path = os.path.realpath(machine.sys / "bus/pci/devices" / address)
+    found = re.search(r"/devices/(pci[0-9a-f]{4,8}:[0-9a-f]{2})/", path)
+    return found[1] if found else None
 
 
 def drm_names(machine: Machine, address: str) -> list[str]:

@@ -11,15 +11,16 @@ from msgspec.structs import replace
 from gpulet.errors import GpuletError
 from gpulet.hardware import cgroups, kernel
 from gpulet.hardware.assembly import Assembly
+from gpulet.hardware.controls import Controls, failing_to
 from gpulet.hardware.driver.installation import Installation
-from gpulet.hardware.driver.search import DriverSearch, find_driver
+from gpulet.hardware.driver.search import DriverSearch
 from gpulet.hardware.driver.tegra import integrated_gpu
 from gpulet.hardware.kernel_log import KernelLog
 from gpulet.hardware.machine import DriverUnavailable, Machine
-from gpulet.hardware.nvml.client import WorkerLost, Workers
-from gpulet.hardware.nvml.messages import News, Open, Opened
+from gpulet.hardware.nvidia_smi import run_nvidia_smi
+from gpulet.hardware.nvml.client import NvmlError, WorkerLost, Workers
+from gpulet.hardware.nvml.messages import Change, News, Open, Opened
 from gpulet.hardware.pci import Bus, BusScan
-from gpulet.hardware.reset import reset_gpu
 from gpulet.hardware.survey import Findings, NewCulprit, Survey, Timing
 from gpulet.model.hardware import Inventory, XidEvent
 from gpulet.model.health import Observation, Signals
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 DEFAULT_TIMING = Timing()
 
 
-class Monitor:
+class Monitor(Controls):
     """With `repair` it also loads nvidia-uvm and creates missing device nodes."""
 
     def __init__(
@@ -64,6 +65,10 @@ class Monitor:
     @property
     def machine(self) -> Machine:
         return self._machine
+
+    @property
+    def inventory(self) -> Inventory:
+        return self._inventory
 
     def move_to(self, machine: Machine) -> None:
         """Looks for the driver elsewhere from the next poll on."""
@@ -118,12 +123,44 @@ class Monitor:
 
     async def reset(self, uuid: str) -> None:
         """Raises `GpuletError` with the driver's reason if the GPU was not reset."""
-        try:
-            installation = await off_loop(lambda: find_driver(self._machine))
-        except DriverUnavailable as problem:
-            raise GpuletError(f"cannot reset {uuid}: {problem}") from problem
-        async with self.released():
-            await off_loop(lambda: reset_gpu(installation, uuid, self._timing.reset_deadline))
+        with failing_to(f"reset {uuid}"):
+            async with self.released():
+                await self._run_nvidia_smi("-i", uuid, "--gpu-reset")
+
+    async def refresh(self) -> Inventory:
+        """Reads everything afresh, between two polls."""
+        async with self._turn():
+            self._survey.be_thorough()
+            await self._catch_up()
+        return self._inventory
+
+    async def _change(self, change: Change) -> None:
+        async with self._turn():
+            await self._survey.change(change)
+            await self._catch_up()
+
+    async def _run_nvidia_smi(self, *arguments: str) -> None:
+        deadline = self._timing.reset_deadline
+        await off_loop(lambda: run_nvidia_smi(self._machine, arguments, deadline))
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """The use of the worker, and then a poll that tells everyone of what came of it."""
+        async with self._polling:
+            if self._releases:
+                raise GpuletError("NVML is closed just now, for a reset or a driver upgrade")
+            try:
+                yield
+            except (DriverUnavailable, NvmlError, WorkerLost) as error:
+                raise GpuletError(str(error)) from error
+            finally:
+                self._alarm.ring()
+
+    async def _catch_up(self) -> None:
+        while True:
+            with contextlib.suppress(NewCulprit):
+                self._inventory, _ = await self._poll()
+                return
 
     def _look_at(self, machine: Machine) -> None:
         self._machine = machine

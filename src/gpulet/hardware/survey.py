@@ -11,7 +11,17 @@ from msgspec.structs import replace
 
 from gpulet.hardware.machine import DriverUnavailable
 from gpulet.hardware.nvml.client import NvmlError, Worker, WorkerHung, WorkerLost, Workers
-from gpulet.hardware.nvml.messages import Describe, Described, Measure, Open, Opened, Return
+from gpulet.hardware.nvml.messages import (
+    Change,
+    Changed,
+    Describe,
+    Described,
+    Measure,
+    Open,
+    Opened,
+    Return,
+    SetMigMode,
+)
 from gpulet.hardware.revisions import Remembered
 from gpulet.model.hardware import MAX_GPUS, Gpu, Link
 from gpulet.model.health import Signals
@@ -36,6 +46,7 @@ class Timing:
     open_deadline: float = 60
     gpu_deadline: float = 8
     usage_deadline: float = 3
+    change_deadline: float = 30
     reset_deadline: float = 180
     first_retry: float = 2
     last_retry: float = 20
@@ -145,6 +156,16 @@ class Survey:
         return await self._worker.measure(
             Measure(asked, tuple(fields), self._timing.usage_deadline)
         )
+
+    async def change(self, change: Change) -> None:
+        """Raises `NvmlError` or `WorkerLost`."""
+        if not (self._worker and self._worker.usable and change.uuid in self._measurable):
+            raise WorkerLost("NVML does not answer for this GPU just now")
+        is_mode = isinstance(change, SetMigMode)
+        deadline = self._timing.reset_deadline if is_mode else self._timing.change_deadline
+        await self._worker.ask(change, Changed, deadline)
+        if is_mode:
+            self.let_go()  # The driver may have reset the GPU, and then its handle is stale.
 
     def _turns(self, count: int) -> list[int]:
         """A new worker starts with the GPUs that answered last: it hears only of those it asked."""

@@ -37,6 +37,40 @@ class Link(Value, frozen=True):
     nvswitch_links: int = 0
 
 
+class TimeSlice(enum.StrEnum):
+    """How long each process has a shared GPU for. `nvidia-smi` numbers them in this order."""
+
+    DEFAULT = "Default"
+    SHORT = "Short"
+    MEDIUM = "Medium"
+    LONG = "Long"
+
+
+class MigProfile(Value, frozen=True):
+    """A kind of GPU instance."""
+
+    name: str
+    id: int
+    starts: tuple[int, ...]
+    """The memory slices where one can begin. None if the driver does not tell."""
+    size: int
+    """In memory slices."""
+    count: int
+    """The most that one GPU can have."""
+    memory_bytes: int
+    multiprocessors: int
+    gpu_slices: int
+    engines: dict[str, int] = {}
+
+
+class MigInstance(Value, frozen=True):
+    """A GPU instance. It takes up room even while it has no compute instance."""
+
+    id: int
+    profile: str
+    start: int
+
+
 class MigDevice(Value, frozen=True):
     """One compute instance in one GPU instance."""
 
@@ -54,6 +88,10 @@ class MigDevice(Value, frozen=True):
     """How many copy, decoder, encoder, jpeg and ofa engines it shares."""
     nodes: tuple[DeviceNode, ...] = ()
     """Its two capability nodes. It needs its GPU's nodes as well."""
+    profile_id: int = 0
+    start: int = 0
+    size: int = 0
+    """These three are its GPU instance's, as in `MigProfile`."""
 
 
 class Mig(Value, frozen=True):
@@ -61,6 +99,11 @@ class Mig(Value, frozen=True):
     devices: tuple[MigDevice, ...] = ()
     problem: str | None = None
     """Why the devices could not be read or given their nodes. There are none meanwhile."""
+    profiles: tuple[MigProfile, ...] = ()
+    """Older drivers tell of none while the mode is off."""
+    instances: tuple[MigInstance, ...] = ()
+    is_pending: bool = False
+    """Whether the mode will change at the next reset or reboot."""
 
 
 class Gpu(Value, frozen=True):
@@ -81,6 +124,14 @@ class Gpu(Value, frozen=True):
     """`<cluster UUID>.<clique ID>` of the NVLink fabric that it has joined."""
     mig: Mig | None = None
     """`None` if it cannot do MIG."""
+    brand: str | None = None
+    architecture: str | None = None
+    addressing_mode: str | None = None
+    pcie_root: str | None = None
+    """Such as pci0000:00."""
+    pci_device_id: int | None = None
+    pci_subsystem_id: int | None = None
+    """Each is the device's ID and then the vendor's, as in 0x20B010DE."""
 
 
 class Extra(Value, frozen=True):

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import uuid
 
 from msgspec.structs import replace
 
@@ -10,9 +9,7 @@ from gpulet.errors import InputError, suggest
 from gpulet.hardware.mig_names import split_device_name
 from gpulet.sim.mig_models import known_profiles
 from gpulet.sim.profile import ComputeInstance, GpuInstance, GpuProfile, InstanceProfile, Profile
-from gpulet.sim.state import MigState
-
-PART_SLICES = (1, 2, 3, 4)
+from gpulet.sim.state import MigState, new_device
 
 Parts = list[int]
 """The slices of each compute instance in one GPU instance."""
@@ -94,7 +91,7 @@ def _group(state: MigState, names: list[str]) -> dict[str, list[Parts]]:
         instance_name, part = split_device_name(name)
         profile = _profile_named(state, instance_name)
         slices = part or profile.slices
-        if slices != profile.slices and (slices > profile.slices or slices not in PART_SLICES):
+        if not profile.has_part(slices):
             raise InputError(f"{profile.name} has no part of {slices} slices; change {name}")
         groups = wanted.setdefault(profile.name, [])
         if roomy := [parts for parts in groups if sum(parts) + slices <= profile.slices]:
@@ -149,9 +146,8 @@ def _devices(
             missing.remove(device.slices)
             devices[device.id] = device
     for slices in missing:
-        id_ = next(number for number in itertools.count() if number not in devices)
-        made_up = uuid.uuid5(uuid.NAMESPACE_OID, f"{place}/{id_}/{slices}")
-        devices[id_] = ComputeInstance(f"MIG-{made_up}", slices, id_)
+        device = new_device(place, slices, taken=devices)
+        devices[device.id] = device
     return tuple(devices[id_] for id_ in sorted(devices))
 
 

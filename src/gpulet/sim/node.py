@@ -25,6 +25,7 @@ from gpulet.sim.state import (
     STATE_FILE,
     Fault,
     Load,
+    MigState,
     NodeState,
     SimulatedEvent,
     SimulatedProcess,
@@ -95,6 +96,9 @@ class SimulatedNode:
             self._change(change)
         except InputError as error:
             raise InputError(f"GPU {gpu}: {error}") from error
+
+    def replace_mig(self, uuid: str, mig: MigState) -> None:
+        self._change(lambda state: replace(state, mig=state.mig | {uuid: mig}))
 
     def raise_xid(
         self,
@@ -183,11 +187,21 @@ class SimulatedNode:
                 faults={u: f for u, f in state.faults.items() if u != uuid or f is Fault.LOST},
                 signals=state.signals | {uuid: signals.after_reset(state.signals.get(uuid, {}))},
                 processes=tuple(each for each in state.processes if each.uuid != uuid),
+                mig={u: mig.after_reset() if u == uuid else mig for u, mig in state.mig.items()},
             )
         )
 
     def reboot(self) -> None:
-        self._change(self._booted)
+        """MIG instances never survive it, and the mode does only on Ampere."""
+
+        def change(state: NodeState) -> NodeState:
+            migs = {uuid: mig.after_reset() for uuid, mig in state.mig.items()}
+            for uuid, mig in migs.items():
+                if signals.generation(state.gpu(uuid)) >= signals.HOPPER:
+                    migs[uuid] = MigState(mig.profiles)
+            return self._booted(replace(state, mig=migs))
+
+        self._change(change)
 
     def install_driver(self, driver: DriverProfile, *, reload_module: bool = True) -> None:
         loaded = driver.version if reload_module else self.state().module_version

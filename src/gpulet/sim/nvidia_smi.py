@@ -23,6 +23,11 @@ case "$1 $3" in '-i -c' | '-i -r' | '-i --gpu-reset')
   echo "$4" > "$root/{state_dir}/compute-mode-$2"
   exit
 esac
+if [ "$1 $2 $4" = 'compute-policy -i --set-timeslice' ]; then
+  case $3 in {uuids}) ;; *) echo 'No devices were found'; exit 6 ;; esac
+  echo "$5" > "$root/{state_dir}/time-slice-$3"
+  exit
+fi
 echo 'NVIDIA-SMI {version} (simulated)  Driver Version: {version}  CUDA Version: {cuda}'
 n=0
 gpu() {{ m=0; if [ -e "$1" ]; then printf 'GPU %s: %s\n' $n "$2"; n=$((n + 1)); fi; }}
@@ -36,6 +41,7 @@ def nvidia_smi(state: NodeState, driver: DriverProfile, folder: str) -> str:
     """Lists the devices whose nodes the caller can see.
 
     `-i UUID -c MODE` records a mode, and `-i UUID --gpu-reset` resets a GPU.
+    `compute-policy -i UUID --set-timeslice N` records a time slice.
     """
     lines = []
     for gpu in state.profile.gpus:

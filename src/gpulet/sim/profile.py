@@ -47,10 +47,13 @@ ExtraName = Annotated[
         r"(gds|mofed|gdrcopy)=all|imex-channel=[0-9]{1,4}",
     ),
 ]
+PciId = Annotated[int, msgspec.Meta(ge=1, lt=1 << 32)]
+PcieRoot = Annotated[str, msgspec.Meta(pattern=r"^pci[0-9a-f]{4,8}:[0-9a-f]{2}\Z")]
 HostText = Annotated[str, _like("550.54.16 or r550_00, in 10 characters at most", r"[ -~]{0,10}")]
 
 COMPUTE_CLASS = 0x030200
 INSTANCES_PER_GPU = 15
+LARGEST_PART = 4
 
 
 class Data(Value, frozen=True, omit_defaults=True):
@@ -101,6 +104,10 @@ class InstanceProfile(Data, frozen=True):
     def slices(self) -> int:
         return PROFILE_KINDS[self.kind][0]
 
+    def has_part(self, slices: int) -> bool:
+        """Whether one can hold a compute instance of this size."""
+        return slices == self.slices or slices <= min(self.slices, LARGEST_PART)
+
 
 class ComputeInstance(Data, frozen=True):
     uuid: Name
@@ -112,6 +119,8 @@ class GpuInstance(Data, frozen=True):
     profile: Name
     id: Annotated[int, msgspec.Meta(ge=0, lt=INSTANCES_PER_GPU)]
     devices: tuple[ComputeInstance, ...] = ()
+    start: Position | None = None
+    """Its first memory slice. By default, the usual one for its ID."""
 
 
 class GpuProfile(Data, frozen=True):
@@ -135,6 +144,12 @@ class GpuProfile(Data, frozen=True):
     """The layout at boot: devices by profile name, or instances as recorded. `None` is MIG off."""
     mig_profiles: tuple[InstanceProfile, ...] | None = None
     """In place of those that the simulator knows for the model."""
+    addressing_mode: Annotated[str, msgspec.Meta(pattern=r"^(None|HMM|ATS)\Z")] | None = None
+    pci_subsystem_id: PciId | None = None
+    brand: Name | None = None
+    pci_device_id: PciId | None = None
+    pcie_root: PcieRoot | None = None
+    """These three are made up from the model and the address if they are left out."""
 
     def __post_init__(self) -> None:
         if self.pci_address:  # From nvidia-smi's spelling to that of sysfs.

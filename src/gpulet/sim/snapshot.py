@@ -1,7 +1,7 @@
 """Turns what was read from a node into a profile that replays it."""
 
 from gpulet.hardware.mig_names import MIB, PROFILE_KINDS, split_device_name
-from gpulet.model.hardware import Driver, Gpu, Link, MigDevice, VgpuGuest
+from gpulet.model.hardware import Driver, Gpu, Link, Mig, VgpuGuest
 from gpulet.sim.mig_models import known_profiles
 from gpulet.sim.profile import (
     COMPUTE_CLASS,
@@ -53,53 +53,57 @@ def _gpu_profile(gpu: Gpu, gpus: list[Gpu]) -> GpuProfile:
         pcie=pcie if any(pcie) else (),
         nvlinks=nvlinks if any(nvlinks) else (),
         clique=gpu.clique,
-        mig=_instances(gpu.mig.devices) if gpu.mig and gpu.mig.enabled else None,
-        mig_profiles=_unknown_profiles(gpu, gpu.mig.devices) if gpu.mig else None,
+        mig=_instances(gpu.mig) if gpu.mig and gpu.mig.enabled else None,
+        mig_profiles=_unknown_profiles(gpu, gpu.mig) if gpu.mig else None,
+        addressing_mode=gpu.addressing_mode,
+        pci_subsystem_id=gpu.pci_subsystem_id,
+        brand=gpu.brand,
+        pci_device_id=gpu.pci_device_id,
+        pcie_root=gpu.pcie_root,
     )
 
 
-def _instance_name(device: MigDevice) -> str:
-    return split_device_name(device.profile)[0]
-
-
-def _instances(devices: tuple[MigDevice, ...]) -> tuple[GpuInstance, ...]:
-    names = {device.gpu_instance_id: _instance_name(device) for device in devices}
+def _instances(mig: Mig) -> tuple[GpuInstance, ...]:
+    """Those with devices come first, in their devices' order."""
+    places = {d.gpu_instance_id: (split_device_name(d.profile)[0], d.start) for d in mig.devices}
+    places |= {instance.id: (instance.profile, instance.start) for instance in mig.instances}
     return tuple(
         GpuInstance(
             name,
             id_,
             tuple(
                 ComputeInstance(device.uuid, device.compute_slices, device.compute_instance_id)
-                for device in devices
+                for device in mig.devices
                 if device.gpu_instance_id == id_
             ),
+            start,
         )
-        for id_, name in names.items()
+        for id_, (name, start) in places.items()
     )
 
 
-def _unknown_profiles(
-    gpu: Gpu, devices: tuple[MigDevice, ...]
-) -> tuple[InstanceProfile, ...] | None:
-    """What the devices show of their profiles, unless the simulator knows those already."""
-    samples = {_instance_name(device): device for device in devices}
+def _unknown_profiles(gpu: Gpu, mig: Mig) -> tuple[InstanceProfile, ...] | None:
+    """The GPU's profiles, unless the simulator knows those already."""
     known = known_profiles(gpu.model, gpu.memory_bytes)
-    if known and samples.keys() <= {profile.name for profile in known}:
+    if known and {each.name for each in mig.profiles} <= {each.name for each in known}:
         return None
     free_kinds = dict(PROFILE_KINDS)
     profiles = []
-    for name, device in sorted(samples.items(), key=lambda item: item[1].memory_bytes):
-        shape = (device.gpu_slices, name.partition("gb")[2])
+    for profile in sorted(mig.profiles, key=lambda each: each.memory_bytes):
+        shape = (profile.gpu_slices, profile.name.partition("gb")[2])
         kind = next(kind for kind in free_kinds if free_kinds[kind] == shape)
         del free_kinds[kind]
         profiles.append(
             InstanceProfile(
-                name=name,
-                id=kind,
+                name=profile.name,
+                id=profile.id,
                 kind=kind,
-                memory_mib=device.memory_bytes // MIB,
-                multiprocessors=device.multiprocessors * device.gpu_slices // device.compute_slices,
-                engines=Engines(**device.engines),
+                memory_mib=profile.memory_bytes // MIB,
+                multiprocessors=profile.multiprocessors,
+                engines=Engines(**profile.engines),
+                count=profile.count,
+                size=profile.size or 1,
+                starts=profile.starts,
             )
         )
     return tuple(profiles)

@@ -1,6 +1,8 @@
 """A simulated node's changing state, which the agent, its worker and `gpulet sim` share."""
 
 import enum
+import itertools
+from collections.abc import Container
 from pathlib import Path
 from typing import Literal
 
@@ -34,6 +36,7 @@ class MigState(Value, frozen=True):
     profiles: tuple[InstanceProfile, ...]
     instances: tuple[GpuInstance, ...] | None = None
     """`None` while MIG mode is off."""
+    is_pending: bool = False
 
     def profile(self, name: str) -> InstanceProfile:
         return next(profile for profile in self.profiles if profile.name == name)
@@ -44,8 +47,38 @@ class MigState(Value, frozen=True):
 
     def instance_id(self, profile: InstanceProfile, start: int) -> int:
         """The driver numbers places as a binary tree: the whole GPU, its halves, and so on."""
-        whole = max(each.size + max(each.starts, default=0) for each in self.profiles)
-        return (min(whole, 8) + start) // profile.size - 1
+        return (self._memory_slices + start) // profile.size - 1
+
+    def start_of(self, instance: GpuInstance) -> int:
+        usual = (instance.id + 1) * self.profile(instance.profile).size - self._memory_slices
+        return max(0, usual) if instance.start is None else instance.start
+
+    def has_room(self, profile: InstanceProfile, start: int) -> bool:
+        present = [(self.profile(i.profile), self.start_of(i)) for i in self.instances or ()]
+        profiles = [profile, *(each for each, _ in present)]
+        return (
+            all(at + each.size <= start or start + profile.size <= at for each, at in present)
+            and profiles.count(profile) <= profile.count
+            and sum(p.engines.ofa for p in profiles) <= max(p.engines.ofa for p in self.profiles)
+        )
+
+    def after_reset(self) -> "MigState":
+        """The pending mode, with no instances."""
+        is_on = (self.instances is not None) != self.is_pending
+        return MigState(self.profiles, () if is_on else None)
+
+    @property
+    def _memory_slices(self) -> int:
+        return min(8, max(each.size + max(each.starts, default=0) for each in self.profiles))
+
+
+def new_device(place: str, slices: int, taken: Container[int]) -> ComputeInstance:
+    """With the first free ID. Like the driver's, its UUID follows from where it is."""
+    import uuid  # Few agents need it.
+
+    id_ = next(number for number in itertools.count() if number not in taken)
+    made_up = uuid.uuid5(uuid.NAMESPACE_OID, f"{place}/{id_}/{slices}")
+    return ComputeInstance(f"MIG-{made_up}", slices, id_)
 
 
 class Load(Value, frozen=True):

@@ -11,6 +11,7 @@ from gpulet.hardware.mig_nodes import MINORS_FILE
 from gpulet.model.hardware import Platform
 from gpulet.sim.capabilities import capability_minors, mig_minors
 from gpulet.sim.elf import Function, shared_library
+from gpulet.sim.identity import pcie_root
 from gpulet.sim.mps import mps_programs
 from gpulet.sim.nvidia_smi import nvidia_smi
 from gpulet.sim.profile import DriverProfile, Profile, VgpuHost
@@ -89,11 +90,13 @@ def _hardware(profile: Profile) -> Tree:
     tree: Tree = {}
     for gpu in profile.gpus:
         if gpu.pci_address and profile.platform is Platform.LINUX:
-            folder = f"/sys/bus/pci/devices/{gpu.pci_address}"
+            place = f"devices/{pcie_root(gpu, gpu.pci_address)}/{gpu.pci_address}"
+            folder = f"/sys/{place}"
             tree[f"{folder}/vendor"] = f"{pci.NVIDIA_VENDOR:#06x}\n"
             tree[f"{folder}/class"] = f"{gpu.pci_class:#08x}\n"
             tree[f"{folder}/config"] = _config_space(profile.vgpu_host)
             tree[f"{folder}/numa_node"] = f"{-1 if gpu.numa_node is None else gpu.numa_node}\n"
+            tree[f"/sys/bus/pci/devices/{gpu.pci_address}"] = Symlink(f"../../../{place}")
     return tree
 
 

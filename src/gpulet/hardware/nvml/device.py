@@ -7,6 +7,7 @@ import pynvml
 from msgspec.structs import replace
 
 from gpulet.hardware.nvml import signals
+from gpulet.hardware.nvml.identity import ADDRESSING_MODES, ARCHITECTURES, BRANDS
 from gpulet.hardware.nvml.library import optional
 from gpulet.hardware.nvml.messages import Described, Wiring
 from gpulet.hardware.nvml.mig import MigReader
@@ -30,6 +31,8 @@ class Device:
         last = self._last
         if thorough or last is None or signals.may_have_changed(self.handle, last.signals):
             last = self._read_all(index)
+        if thorough:
+            self.mig.forget()
         mig = self.mig.read(memory_bytes)
         gpu = replace(last.gpu, index=index, memory_bytes=memory_bytes, mig=mig)
         self._last = replace(last, gpu=gpu)
@@ -48,6 +51,13 @@ class Device:
             pci_address=_pci_address(pci) if pci else None,
             nvswitch_links=self._wiring.nvswitch_links,
             clique=signals.clique_of(fabric),
+            brand=BRANDS.get(optional(pynvml.nvmlDeviceGetBrand, handle)),
+            architecture=ARCHITECTURES.get(optional(pynvml.nvmlDeviceGetArchitecture, handle)),
+            addressing_mode=ADDRESSING_MODES.get(
+                optional(pynvml.nvmlDeviceGetAddressingMode, handle)
+            ),
+            pci_device_id=(pci.pciDeviceId or None) if pci else None,
+            pci_subsystem_id=(pci.pciSubSystemId or None) if pci else None,
         )
         return Described(gpu, self._wiring, signals.read_signals(handle, fabric))
 

@@ -3,7 +3,7 @@
 import enum
 
 from gpulet.model.base import Value
-from gpulet.model.hardware import Gpu, PcieLevel, XidEvent
+from gpulet.model.hardware import Gpu, MigProfile, PcieLevel, XidEvent
 from gpulet.model.health import Signals
 from gpulet.model.usage import Usage
 
@@ -27,6 +27,8 @@ class Return(enum.IntEnum):
     GPU_IS_LOST = 15
     RESET_REQUIRED = 16
     VERSION_MISMATCH = 18
+    IN_USE = 19
+    INSUFFICIENT_RESOURCES = 23
     UNKNOWN = 999
 
 
@@ -71,6 +73,30 @@ class Measured(Value, frozen=True, tag=True):
     usage: dict[str, Usage]
 
 
+class CreateMig(Value, frozen=True, tag=True):
+    uuid: str
+    profile: MigProfile
+    start: int
+    slices: int
+    """Of the compute instance."""
+    instance_id: int | None
+    """If the GPU instance is there already."""
+
+
+class DestroyMig(Value, frozen=True, tag=True):
+    uuid: str
+    instance_id: int
+
+
+class SetMigMode(Value, frozen=True, tag=True):
+    uuid: str
+    enabled: bool
+
+
+class Changed(Value, frozen=True, tag=True):
+    pass
+
+
 class Failed(Value, frozen=True, tag=True):
     code: int
     text: str
@@ -84,7 +110,8 @@ class RecoveryActionChanged(Value, frozen=True, tag=True):
     pass
 
 
-Request = Open | Describe | Measure | Ping
-Reply = Opened | Described | Measured | Ping | Failed
+Change = CreateMig | DestroyMig | SetMigMode
+Request = Open | Describe | Measure | Change | Ping
+Reply = Opened | Described | Measured | Changed | Ping | Failed
 News = XidEvent | RecoveryActionChanged
 Report = Reply | News

@@ -3,11 +3,14 @@
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
 
-from gpulet.hardware.mig_names import MIB, PROFILE_KINDS, device_name, instance_name
+from gpulet.hardware.mig_names import MIB, device_name
 from gpulet.hardware.nvml.library import OUT_OF_REACH, error_text, optional
 from gpulet.hardware.nvml.messages import Return
-from gpulet.model.hardware import Mig, MigDevice
+from gpulet.hardware.nvml.mig_profiles import read_instances, read_profiles
+from gpulet.hardware.revisions import Remembered
+from gpulet.model.hardware import Mig, MigDevice, MigProfile
 
 ATTEMPTS = 3
 # The driver derives a UUID from a device's place, so one that was replaced between two polls
@@ -25,18 +28,22 @@ class MigReader:
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
-        self._kinds: dict[int, int] = {}
-        self._enabled = False
-        self._devices: tuple[MigDevice, ...] = ()
+        self._mig = Mig(enabled=False)
+        self._read_from: object = None
+        self._profiles = Remembered[tuple[MigProfile, ...]]()
         self._polls = 0
         self.instance_handles: dict[int, Any] = {}
         """That of one device in each GPU instance, by the instance's ID."""
+
+    def forget(self) -> None:
+        """Makes the next read a full one, which alone finds an instance that has no device."""
+        self._read_from = None
 
     def read(self, gpu_memory_bytes: int | None) -> Mig | None:
         """Raises only if the GPU is out of reach."""
         self._polls += 1
         if self._polls % POLLS_BETWEEN_FULL_READS == 0:
-            self._devices = ()
+            self.forget()
         for _ in range(ATTEMPTS):
             try:
                 return self._read_once(gpu_memory_bytes)
@@ -46,29 +53,44 @@ class MigReader:
                 cause = error_text(error)
             except (Unreadable, UnicodeDecodeError) as error:
                 cause = str(error)
-            self._devices = ()
+            self.forget()
+            self._profiles = Remembered()
         self.instance_handles = {}
         problem = f"cannot read its MIG layout: {cause}; check `nvidia-smi -L` on the host"
-        return Mig(self._enabled, problem=problem)
+        return Mig(self._mig.enabled, problem=problem)
 
     def _read_once(self, gpu_memory_bytes: int | None) -> Mig | None:
         try:
-            current, _pending = pynvml.nvmlDeviceGetMigMode(self._handle)
+            current, pending = pynvml.nvmlDeviceGetMigMode(self._handle)
         except pynvml.NVMLError as error:
             if error.value in NO_MIG:
                 return None
             raise
-        self._enabled = current == pynvml.NVML_DEVICE_MIG_ENABLE
-        handles = self._list() if self._enabled else {}
-        if list(handles) != [(device.index, device.uuid) for device in self._devices]:
-            self._devices = tuple(
-                self._describe(index, uuid, handle, gpu_memory_bytes)
-                for (index, uuid), handle in handles.items()
-            )
-            if handles and self._list().keys() != handles.keys():
-                raise Unreadable("it keeps changing")
-        self.instance_handles = {d.gpu_instance_id: handles[d.index, d.uuid] for d in self._devices}
-        return Mig(self._enabled, self._devices)
+        enabled = current == pynvml.NVML_DEVICE_MIG_ENABLE
+        self._mig = replace(self._mig, enabled=enabled, is_pending=pending != current)
+        handles = self._list() if enabled else {}
+        if (enabled, list(handles)) != self._read_from:
+            self._read_layout(handles, gpu_memory_bytes)
+            self._read_from = (enabled, list(handles))
+        devices = self._mig.devices
+        self.instance_handles = {d.gpu_instance_id: handles[d.index, d.uuid] for d in devices}
+        return self._mig
+
+    def _read_layout(self, handles: dict[tuple[int, str], Any], memory_bytes: int | None) -> None:
+        if handles and not memory_bytes:
+            raise Unreadable("the driver does not tell the GPU's memory, which names its profiles")
+        enabled = self._mig.enabled
+        profiles = self._profiles.get(
+            (enabled, memory_bytes),
+            lambda: read_profiles(self._handle, memory_bytes) if memory_bytes else (),
+        )
+        devices = tuple(self._describe(*key, each, profiles) for key, each in handles.items())
+        instances = optional(read_instances, self._handle, profiles) if enabled else None
+        if handles and self._list().keys() != handles.keys():
+            raise Unreadable("it keeps changing")
+        self._mig = replace(
+            self._mig, profiles=profiles, devices=devices, instances=instances or ()
+        )
 
     def _list(self) -> dict[tuple[int, str], Any]:
         """Handles by index and UUID. The indexes may have gaps."""
@@ -84,21 +106,24 @@ class MigReader:
         return handles
 
     def _describe(
-        self, index: int, uuid: str, handle: Any, gpu_memory_bytes: int | None
+        self, index: int, uuid: str, handle: Any, profiles: tuple[MigProfile, ...]
     ) -> MigDevice:
-        if not gpu_memory_bytes:
-            raise Unreadable("the driver does not tell the GPU's memory, which names its profiles")
         facts = pynvml.nvmlDeviceGetAttributes(handle)
         instance_id = pynvml.nvmlDeviceGetGpuInstanceId(handle)
-        memory_bytes = facts.memorySizeMB * MIB
-        name = instance_name(self._kind_of(instance_id), memory_bytes, gpu_memory_bytes)
+        instance = pynvml.nvmlDeviceGetGpuInstanceById(self._handle, instance_id)
+        info = pynvml.nvmlGpuInstanceGetInfo(instance)
+        name = next((profile.name for profile in profiles if profile.id == info.profileId), None)
+        if name is None:
+            raise Unreadable(
+                f"GPU instance {instance_id} has the unknown profile ID {info.profileId}"
+            )
         return MigDevice(
             index=index,
             uuid=uuid,
             profile=device_name(name, facts.gpuInstanceSliceCount, facts.computeInstanceSliceCount),
             gpu_instance_id=instance_id,
             compute_instance_id=pynvml.nvmlDeviceGetComputeInstanceId(handle),
-            memory_bytes=memory_bytes,
+            memory_bytes=facts.memorySizeMB * MIB,
             multiprocessors=facts.multiprocessorCount,
             gpu_slices=facts.gpuInstanceSliceCount,
             compute_slices=facts.computeInstanceSliceCount,
@@ -109,18 +134,7 @@ class MigReader:
                 "jpeg": facts.sharedJpegCount,
                 "ofa": facts.sharedOfaCount,
             },
+            profile_id=info.profileId,
+            start=info.placement.start,
+            size=info.placement.size,
         )
-
-    def _kind_of(self, instance_id: int) -> int:
-        instance = pynvml.nvmlDeviceGetGpuInstanceById(self._handle, instance_id)
-        profile_id = pynvml.nvmlGpuInstanceGetInfo(instance).profileId
-        if profile_id not in self._kinds:
-            for kind in PROFILE_KINDS:
-                # Every driver with MIG has version 1 of this call.
-                if info := optional(
-                    pynvml.nvmlDeviceGetGpuInstanceProfileInfo, self._handle, kind, 1
-                ):
-                    self._kinds.setdefault(info.id, kind)
-        if profile_id not in self._kinds:
-            raise Unreadable(f"GPU instance {instance_id} has the unknown profile ID {profile_id}")
-        return self._kinds[profile_id]

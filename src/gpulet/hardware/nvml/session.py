@@ -13,8 +13,10 @@ from gpulet.hardware.nvml.device import Device
 from gpulet.hardware.nvml.library import error_text, optional
 from gpulet.hardware.nvml.messages import (
     NO_INSTANCE,
+    CreateMig,
     Describe,
     Described,
+    DestroyMig,
     Failed,
     Measure,
     Measured,
@@ -26,7 +28,9 @@ from gpulet.hardware.nvml.messages import (
     Reply,
     Request,
     Return,
+    SetMigMode,
 )
+from gpulet.hardware.nvml.mig_changes import carry_out
 from gpulet.hardware.nvml.usage import UsageReader
 from gpulet.model.hardware import XidEvent
 
@@ -52,6 +56,9 @@ class Session:
                 case Measure(uuids, fields, seconds):
                     devices = [self._devices[uuid] for uuid in uuids]
                     return Measured(self._usage.read(devices, fields, seconds))
+                case CreateMig(uuid) | DestroyMig(uuid) | SetMigMode(uuid):
+                    self._devices[uuid].mig.forget()
+                    return carry_out(self._devices[uuid].handle, request)
                 case Ping():
                     return request
         except pynvml.NVMLError as error:

@@ -59,7 +59,7 @@ def _usage(device: Device, meter: RateMeter, fields: Collection[str]) -> Usage:
         taken_at=time.monotonic(),
         readings=readings,
         instance_readings=instance_readings if fields else {},
-        processes=_processes(device.handle),
+        processes=running_processes(device.handle),
     )
 
 
@@ -68,7 +68,7 @@ def _read(table: Mapping[str, Reading], handle: Any, names: Iterable[str]) -> di
     return {name: float(value) for name, value in values.items() if value is not None}
 
 
-def _processes(handle: Any) -> tuple[Process, ...] | None:
+def running_processes(handle: Any) -> tuple[Process, ...] | None:
     compute = optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
     if compute is None:
         return None

@@ -3,7 +3,9 @@
 import fcntl
 from typing import Any
 
+from gpulet.hardware.nvml.identity import ADDRESSING_MODES, ARCHITECTURES, BRANDS
 from gpulet.hardware.nvml.messages import Return
+from gpulet.sim import identity
 from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number, supported
 from gpulet.sim.profile import GpuProfile
 from gpulet.sim.state import CLIENTS_FILE
@@ -13,6 +15,10 @@ REMOTE_GPU, REMOTE_SWITCH = 0, 2
 
 def _fill_pci(pci: Any, address: str | None) -> None:
     pci.domain, pci.bus, pci.device = (int(n, 16) for n in supported(address)[:-2].split(":"))
+
+
+def _number_of(name: str | None, names: dict[int, str]) -> int:
+    return supported(next((key for key in names if names[key] == name), None))
 
 
 class GpuCalls(Calls):
@@ -56,7 +62,18 @@ class GpuCalls(Calls):
         major.value, minor.value = supported(self._gpu(handle).compute_capability)
 
     def nvmlDeviceGetPciInfo_v3(self, handle: Any, pci: Any) -> None:
-        _fill_pci(pci, self._gpu(handle).pci_address)
+        gpu = self._gpu(handle)
+        _fill_pci(pci, gpu.pci_address)
+        pci.pciDeviceId, pci.pciSubSystemId = identity.pci_device_id(gpu), gpu.pci_subsystem_id or 0
+
+    def nvmlDeviceGetBrand(self, handle: Any, brand: Any) -> None:
+        brand.value = _number_of(identity.brand(self._gpu(handle)), BRANDS)
+
+    def nvmlDeviceGetArchitecture(self, handle: Any, architecture: Any) -> None:
+        architecture.value = _number_of(identity.architecture(self._gpu(handle)), ARCHITECTURES)
+
+    def nvmlDeviceGetAddressingMode(self, handle: Any, mode: Any) -> None:
+        mode.value = _number_of(self._gpu(handle).addressing_mode, ADDRESSING_MODES)
 
     def nvmlDeviceGetTopologyCommonAncestor(self, handle: Any, other: Any, level: Any) -> None:
         gpu, peer = self._gpu(handle), self._gpu(other)

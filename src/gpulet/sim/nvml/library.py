@@ -11,10 +11,15 @@ from gpulet.sim.nvml.events import EventCalls
 from gpulet.sim.nvml.fields import FieldCalls
 from gpulet.sim.nvml.gpm import GpmCalls
 from gpulet.sim.nvml.gpus import GpuCalls
+from gpulet.sim.nvml.mig_changes import MigChangeCalls
 from gpulet.sim.nvml.signals import SignalCalls
 from gpulet.sim.state import STATE_FILE
 
-ERROR_TEXT = b"Unknown Error"
+# Those that pynvml has no words of its own for.
+ERROR_TEXTS: dict[int, bytes] = {
+    Return.IN_USE: b"In use by another client",
+    Return.INSUFFICIENT_RESOURCES: b"Insufficient Resources",
+}
 OLDER_NAMES = {
     "nvmlInit_v2": "nvmlInitWithFlags",
     "nvmlDeviceGetPciInfo_v2": "nvmlDeviceGetPciInfo_v3",
@@ -24,7 +29,7 @@ OLDER_NAMES = {
 }
 
 
-class AllCalls(GpuCalls, EventCalls, SignalCalls, FieldCalls, GpmCalls):
+class AllCalls(GpuCalls, EventCalls, SignalCalls, FieldCalls, GpmCalls, MigChangeCalls):
     pass
 
 
@@ -37,7 +42,7 @@ class SimulatedNvml:
 
     def __getattr__(self, symbol: str) -> Callable[..., object]:
         if symbol == "nvmlErrorString":
-            return lambda _: ERROR_TEXT
+            return lambda code: ERROR_TEXTS.get(code, b"Unknown Error")
         function = getattr(self._calls, OLDER_NAMES.get(symbol, symbol))
         if symbol in self._calls.driver.missing_symbols:
             raise AttributeError(symbol)

@@ -5,14 +5,22 @@ from typing import Any
 from gpulet.hardware.mig_names import PROFILE_KINDS
 from gpulet.hardware.nvml.messages import Return
 from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number, supported
-from gpulet.sim.profile import ComputeInstance, GpuInstance
+from gpulet.sim.profile import ComputeInstance, GpuInstance, InstanceProfile
 from gpulet.sim.state import MigState
+
+DRIVER_WITH_PROFILES_WHILE_OFF = 525
 
 
 class MigCalls(Calls):
     def _mig(self, handle: Any) -> MigState:
         uuid = self._gpu(handle).uuid
         return supported(self._state.mig.get(uuid))
+
+    def _instances(self, handle: Any) -> tuple[GpuInstance, ...]:
+        return supported(self._mig(handle).instances)
+
+    def _profile(self, handle: Any, id_: Any) -> InstanceProfile:
+        return supported({each.id: each for each in self._mig(handle).profiles}.get(number(id_)))
 
     def _instance(self, handle: Any) -> tuple[MigState, GpuInstance]:
         mig, wanted = self._mig(handle), Handle.of(handle).gpu_instance
@@ -33,7 +41,9 @@ class MigCalls(Calls):
         text.value = (self._gpu(handle) if is_whole else self._device(handle)[2]).uuid.encode()
 
     def nvmlDeviceGetMigMode(self, handle: Any, current: Any, pending: Any) -> None:
-        current.value = pending.value = self._mig(handle).instances is not None
+        mig = self._mig(handle)
+        current.value = is_on = mig.instances is not None
+        pending.value = is_on != mig.is_pending
 
     def nvmlDeviceGetMaxMigDeviceCount(self, handle: Any, count: Any) -> None:
         mig = self._mig(handle)
@@ -72,12 +82,35 @@ class MigCalls(Calls):
 
     def nvmlGpuInstanceGetInfo(self, handle: Any, info: Any) -> None:
         mig, instance = self._instance(handle)
-        info.id, info.profileId = instance.id, mig.profile(instance.profile).id
+        profile = mig.profile(instance.profile)
+        info.id, info.profileId = instance.id, profile.id
+        info.placement.start, info.placement.size = mig.start_of(instance), profile.size
+
+    def nvmlDeviceGetGpuInstances(self, handle: Any, id_: Any, found: Any, count: Any) -> None:
+        name = self._profile(handle, id_).name
+        instances = [each for each in self._instances(handle) if each.profile == name]
+        count.value = len(instances)
+        for slot, instance in zip(found, instances, strict=False):
+            Handle(Handle.of(handle).gpu, instance.id).store(slot)
+
+    def nvmlDeviceGetGpuInstancePossiblePlacements_v2(
+        self, handle: Any, id_: Any, places: Any, count: Any
+    ) -> None:
+        profile = self._profile(handle, id_)
+        count.value = len(profile.starts)
+        for place, start in zip(places, profile.starts, strict=False):
+            place.start, place.size = start, profile.size
 
     def nvmlDeviceGetGpuInstanceProfileInfo(self, handle: Any, kind: Any, info: Any) -> None:
         if number(kind) not in PROFILE_KINDS:
             raise Refusal(Return.INVALID_ARGUMENT)
+        if self.driver.branch < DRIVER_WITH_PROFILES_WHILE_OFF:
+            self._instances(handle)
         profiles = {profile.kind: profile for profile in self._mig(handle).profiles}
         profile = supported(profiles.get(number(kind)))
         info.id, info.sliceCount, info.instanceCount = profile.id, profile.slices, profile.count
         info.multiprocessorCount, info.memorySizeMB = profile.multiprocessors, profile.memory_mib
+        engines = profile.engines
+        info.copyEngineCount, info.jpegCount = engines.copy, engines.jpeg
+        info.decoderCount, info.encoderCount = engines.decoder, engines.encoder
+        info.ofaCount = engines.ofa
