@@ -1,6 +1,7 @@
 """A real agent, a simulated node and a stand-in API server."""
 
 import json
+import os
 
 import pytest
 
@@ -228,3 +229,54 @@ async def test_gke_s_condition_and_event_last_until_a_reboot(rig, server):
     assert first["source"]["component"] == "nvidia-gpu-device-plugin"
     rig.node.reboot()
     await eventually(lambda: "XidCriticalError" not in server.conditions(NODE))
+
+
+def evictions(server):
+    return [path.split("/")[3] for _, path, _ in server.requests if path.endswith("/eviction")]
+
+
+async def history(rig, uuid):
+    (gpu,) = (gpu for gpu in (await rig.status()).gpus if gpu.uuid == uuid)
+    return [record.text for record in gpu.health.history]
+
+
+async def test_repair_evicts_within_the_budget_one_gpu_at_a_time(rig, server):
+    await serving(rig, "t4x4", 4, QUICK, "--repair=true", *server.flags)
+    uuids = {pod: await admit(rig, server, pod) for pod in ("first", "second", "bystander")}
+    server.intercept = lambda verb, path: 429 if path.endswith("/eviction") else None
+    rig.node.raise_xid(uuids["first"], 119)
+    await eventually(lambda: evictions(server))
+    rig.node.raise_xid(uuids["second"], 48)
+    await eventually(lambda: len(evictions(server)) > 2)
+    assert set(evictions(server)) == {"first"}
+
+    server.intercept = lambda verb, path: None
+    for pod in ("first", "second"):
+        await eventually(lambda pod=pod: not server.get(f"namespaces/default/pods/{pod}"))
+        assert "gpulet has reset it" not in await history(rig, uuids[pod])
+        del rig.kubelet.pods[pod]
+    await healthy(rig, 4)
+    assert (await history(rig, uuids["second"])).count("gpulet has reset it") == 1
+    assert "bystander" not in evictions(server)
+
+
+async def test_repair_gives_up_on_a_gpu_that_a_process_uses_until_it_is_cleared(rig, server):
+    await serving(rig, "h100x8", 8, QUICK, "--repair=true", *server.flags)
+    rig.node.add_process("0", os.getpid())
+    rig.node.raise_xid("0", 119)
+    await condition(server, "False", f"repair gave up (process {os.getpid()} is using it)")
+    rig.node.remove_process(os.getpid())
+    command(rig, "clear", "0")
+    await event(server, "GPUReset")
+    await healthy(rig, 8)
+
+
+async def test_repair_remaps_only_an_idle_gpu(rig, server):
+    await serving(rig, "h100x8", 8, QUICK, "--repair=true", *server.flags)
+    busy = await admit(rig, server, "job")
+    idle = next(uuid for uuid in reversed(rig.kubelet.healthy()) if uuid != busy)
+    for uuid in (busy, idle):
+        rig.node.set_signal(uuid, "remap_pending", True)
+    assert idle in (await event(server, "GPURecovered"))["message"]
+    assert [gpu.uuid for gpu in (await rig.status()).gpus if gpu.health.warnings] == [busy]
+    assert not evictions(server) and not await history(rig, busy)

@@ -25,7 +25,7 @@ from gpulet.system.logs import Notice
 
 log = logging.getLogger(__name__)
 
-FRESH_PROBE_SECONDS = 4
+FRESH_PROBE_SECONDS = 5
 COMMANDS: dict[Action, Input] = {
     Action.DISABLE: Switched(Switch.COMMAND, disabled=True),
     Action.ENABLE: Switched(Switch.COMMAND, disabled=False),

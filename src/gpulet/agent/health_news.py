@@ -20,14 +20,15 @@ class HealthNews:
         self._told: set[tuple[PodName | None, str, str]] = set()
 
     def tell(self, uuid: str, gpu: Gpu | None, note: Note) -> None:
+        if note.reason == FAULT:  # The journal logs it, and `tell_faults` raises its Events.
+            return
         text = f"{report.name_of(uuid, gpu)}: {note.text}"
         if note.is_history:
             log.log(logging.WARNING if note.warning else logging.INFO, "%s", text)
         if note.xid is not None and self._snapshot().settings.gke:
             self._record(report.gke_event(note.xid))
-        if note.reason != FAULT:
-            for pod in self._audience(uuid, note.devices or (uuid,)):
-                self._record(Event(note.reason, text, note.warning, pod))
+        for pod in self._audience(uuid, note.devices or (uuid,)):
+            self._record(Event(note.reason, text, note.warning, pod))
 
     def tell_faults(self, health: Mapping[str, GpuHealth], gpus: Mapping[str, Gpu]) -> None:
         """Each once, to whoever has not heard: a holder may be learnt of after the fault."""

@@ -1,12 +1,23 @@
 """Resets a GPU that needs it, once its pods are gone."""
 
+import asyncio
+import time
 from collections.abc import Callable
 
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.holders import Holders
 from gpulet.agent.node_report import NodeReport
+from gpulet.agent.offering import ADMISSION_SECONDS
 from gpulet.agent.snapshot import Snapshot
+from gpulet.cluster.retries import Backoff
+from gpulet.errors import GpuletError
 from gpulet.hardware.monitor import Monitor
+from gpulet.model.cluster import Event, PodName
+from gpulet.policy.health.repair import Urgency, reset_urgency
+from gpulet.policy.health.state import RemapDue, RepairFailed, WasReset
+from gpulet.policy.holdings import Held
+
+DRAIN_SECONDS = 600
 
 
 class Repairer:
@@ -17,6 +28,90 @@ class Repairer:
         monitor: Monitor,
         holders: Holders,
         report: NodeReport,
-    ) -> None: ...
+    ) -> None:
+        self._snapshot, self._health, self._monitor = snapshot, health, monitor
+        self._holders, self._report = holders, report
 
-    async def run(self) -> None: ...
+    async def run(self) -> None:
+        while True:
+            await self._health.next_observation()
+            if uuid := self._next_patient():
+                try:
+                    await self._repair(uuid)
+                except GpuletError as error:
+                    self._health.apply([(uuid, RepairFailed(str(error)))])
+                    await asyncio.sleep(self._health.checks.probation_seconds)
+
+    def _next_patient(self) -> str | None:
+        """One that keeps failing lets the others go first."""
+        return min(
+            (gpu.uuid for gpu in self._snapshot().inventory.gpus if self._is_wanted(gpu.uuid)),
+            key=lambda uuid: len(self._health.states[uuid].record.failed_repairs),
+            default=None,
+        )
+
+    def _urgency(self, uuid: str) -> Urgency | None:
+        now = self._snapshot()
+        if not now.settings.repair or now.inventory.driver_problem:
+            return None
+        if uuid in now.provision.plan.excluded:
+            return None
+        return reset_urgency(self._health.states[uuid].record, self._health.checks)
+
+    def _is_wanted(self, uuid: str) -> bool:
+        urgency = self._urgency(uuid)
+        return urgency is Urgency.EVICT or (urgency is Urgency.WHEN_IDLE and not self._held(uuid))
+
+    def _held(self, uuid: str) -> list[Held]:
+        return [held for held in self._snapshot().held if held.gpu_uuid == uuid]
+
+    async def _repair(self, uuid: str) -> None:
+        if self._urgency(uuid) is Urgency.WHEN_IDLE:
+            self._health.apply([(uuid, RemapDue())])
+        await asyncio.sleep(ADMISSION_SECONDS)
+        await self._drain(uuid)
+        if not self._is_wanted(uuid):
+            return
+        await self._check_unused(uuid)
+        async with self._monitor.released():
+            if self._is_wanted(uuid):  # An operator may have stepped in meanwhile.
+                await self._monitor.reset(uuid)
+                self._health.apply([(uuid, WasReset())])
+
+    async def _drain(self, uuid: str) -> None:
+        """Until no pod holds the GPU, or it is no longer to be reset."""
+        deadline, backoff = time.monotonic() + DRAIN_SECONDS, Backoff()
+        while True:
+            await self._holders.refresh()
+            by_pod = {held.holder: held for held in self._held(uuid)}
+            if not by_pod or not self._is_wanted(uuid):
+                return
+            obstacles = [await self._evict(held) for held in by_pod.values()]
+            if time.monotonic() > deadline:
+                why = next(filter(None, obstacles), "it has not ended")
+                raise GpuletError(f"{', '.join(by_pod)} still holds it: {why}")
+            await asyncio.sleep(backoff.next_pause())
+
+    async def _evict(self, held: Held) -> str | None:
+        """Tells what stands in the way, if anything does."""
+        holding, client = held.holding, self._report.client
+        if client is None:
+            return "the agent has no cluster credentials to evict it with"
+        if not (holding.namespace and holding.pod):
+            return "the kubelet does not tell its name"
+        pod = PodName(holding.namespace, holding.pod)
+        obstacle = await client.evict(pod, holding.pod_uid)
+        message = f"evicting {held.holder} to reset {held.gpu_uuid}"
+        for subject in (None, pod):
+            text = f"{message}; waiting, as {obstacle}" if obstacle else message
+            client.record(Event("GPUEviction", text, pod=subject))
+        return obstacle
+
+    async def _check_unused(self, uuid: str) -> None:
+        usage = (await self._monitor.read_usage(())).get(uuid)
+        if usage and usage.processes:
+            raise GpuletError(f"process {usage.processes[0].pid} is using it")
+        # A GPU that waits for its reset may not answer. Then the driver's own refusal must do.
+        is_silent = uuid in self._snapshot().inventory.unreachable
+        if not is_silent and (usage is None or usage.processes is None):
+            raise GpuletError("the driver does not tell whether a process is using it")

@@ -181,9 +181,8 @@ class _Draft:
         standing = record.verdicts.get(key)
         is_new = standing is None or standing.evidence is not None
         # A GPU that is being worked on may well vanish for a while.
-        is_excused = key == rules.UNREACHABLE and (
-            record.disabled or _without(record.verdicts, key)
-        )
+        is_worked_on = bool(record.disabled or record.verdicts.keys() - {key})
+        is_excused = key == rules.UNREACHABLE and is_worked_on
         if is_new and finding.need in ESCALATIONS and not is_excused:
             self.write(episodes=record.episodes | {key: record.episodes.get(key, 0) + 1})
         finding = _escalated(finding, self.record.episodes.get(key, 0))
