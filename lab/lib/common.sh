@@ -19,7 +19,7 @@ require() {
 part_folder() {
   local part=$1 digest
   digest=$(cd "$lab_source" &&
-    find "$part" lib/packages.sh -maxdepth 1 -type f | LC_ALL=C sort | xargs cat | sha256sum)
+    find "$part" lib/packages.sh -maxdepth 1 -xtype f | LC_ALL=C sort | xargs cat | sha256sum)
   echo "$lab_home/$part-${digest:0:12}"
 }
 
