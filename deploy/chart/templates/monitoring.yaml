@@ -26,7 +26,7 @@ spec:
   endpoints:
     {{- /* honorLabels keeps namespace and pod for the GPU's holder, not the agent. */}}
     {{- $endpoint := dict "port" "metrics" "interval" .interval "honorLabels" true }}
-    {{- mergeOverwrite $endpoint .endpoint | list | toYaml | nindent 4 }}
+    {{- mergeOverwrite $endpoint (.endpoint | default dict) | list | toYaml | nindent 4 }}
 {{- end }}
 {{- end }}
 {{- with .Values.metrics.prometheusRule }}

@@ -1,0 +1,289 @@
+# `make manifest` renders this from deploy/chart. Name your own image before you apply it.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  namespace: "kube-system"
+  name: gpulet
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulet
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulet
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpulet}
+subjects:
+  - {kind: ServiceAccount, name: gpulet, namespace: "kube-system"}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  namespace: "kube-system"
+  name: gpulet-metrics
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: metrics
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  clusterIP: None
+  # An agent that is not ready has the most to tell.
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: agent
+  ports:
+    - {name: metrics, port: 9400, targetPort: metrics}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  namespace: "kube-system"
+  name: gpulet
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "gpulet"
+      app.kubernetes.io/instance: "gpulet"
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: agent
+        app.kubernetes.io/instance: gpulet
+        app.kubernetes.io/name: gpulet
+        app.kubernetes.io/version: 0.1.0
+    spec:
+      serviceAccountName: gpulet
+      hostPID: true
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      tolerations:
+      - key: CriticalAddonsOnly
+        operator: Exists
+      - key: nvidia.com/gpu
+        operator: Exists
+      - key: gpulet.io/not-ready
+        operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
+      containers:
+        - name: agent
+          image: "localhost/gpulet:0.1.0"
+          imagePullPolicy: IfNotPresent
+          securityContext:
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          # At its usual place, this file would be created in the host's /dev.
+          terminationMessagePath: /tmp/termination-log
+          terminationMessagePolicy: FallbackToLogsOnError
+          args:
+            - agent
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: GPULET_HOST_ROOT
+              value: "/host"
+            - name: GPULET_STATE_DIR
+              value: "/var/lib/gpulet"
+            - name: GPULET_HTTP_ADDRESS
+              value: ":9400"
+            - name: GPULET_STARTUP_TAINT
+              value: "gpulet.io/not-ready"
+            - name: MPS_ROOT
+              value: "/run/nvidia/mps"
+          ports:
+            - {name: metrics, containerPort: 9400}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 10m
+              memory: 100Mi
+          volumeMounts:
+            # Propagation shows a driver container's root that is mounted, or replaced, later.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: dev, mountPath: /host/dev}
+            - {name: dev, mountPath: /dev}
+            - {name: state, mountPath: "/var/lib/gpulet"}
+            - {name: tmp, mountPath: /tmp}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: cdi, mountPath: /var/run/cdi}
+      volumes:
+        - name: host
+          hostPath: {path: /, type: Directory}
+        - name: dev
+          hostPath: {path: /dev, type: Directory}
+        - name: state
+          hostPath: {path: "/var/lib/gpulet", type: DirectoryOrCreate}
+        - name: tmp
+          emptyDir: {}
+        # The kubelet's --root-dir does not move this one.
+        - name: device-plugins
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+        - name: pod-resources
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: cdi
+          hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpulet
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [nodes, nodes/status, events]
+  matchConditions:
+    - name: is-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:kube-system:gpulet'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: isEvent
+      expression: request.resource.resource == 'events'
+    - name: new
+      expression: dyn(object)
+    - name: old
+      expression: dyn(oldObject)
+    - name: annotations
+      expression: >-
+        [[variables.old.metadata.?annotations.orValue({}), variables.new.metadata.?annotations.orValue({})]].map(both,
+        both[0].filter(key, !(key in both[1]) || both[0][key] != both[1][key])
+        + both[1].filter(key, !(key in both[0])))[0]
+    - name: labels
+      expression: >-
+        [[variables.old.metadata.?labels.orValue({}), variables.new.metadata.?labels.orValue({})]].map(both,
+        both[0].filter(key, !(key in both[1]) || both[0][key] != both[1][key])
+        + both[1].filter(key, !(key in both[0])))[0]
+    - name: metadata
+      expression: >-
+        [[variables.old.?metadata.orValue({}), variables.new.?metadata.orValue({})]].map(both,
+        both[0].filter(key, !(key in both[1]) || both[0][key] != both[1][key])
+        + both[1].filter(key, !(key in both[0])))[0]
+    - name: spec
+      expression: >-
+        [[variables.old.?spec.orValue({}), variables.new.?spec.orValue({})]].map(both,
+        both[0].filter(key, !(key in both[1]) || both[0][key] != both[1][key])
+        + both[1].filter(key, !(key in both[0])))[0]
+    - name: status
+      expression: >-
+        [[variables.old.?status.orValue({}), variables.new.?status.orValue({})]].map(both,
+        both[0].filter(key, !(key in both[1]) || both[0][key] != both[1][key])
+        + both[1].filter(key, !(key in both[0])))[0]
+    - name: conditions
+      expression: >-
+        [[variables.old.?status.?conditions.orValue([]), variables.new.?status.?conditions.orValue([])]].map(both,
+        both[0].filter(each, !(each in both[1])) + both[1].filter(each, !(each in both[0])))[0]
+  validations:
+    - message: a gpulet agent needs the token of its pod, which names its node
+      expression: variables.node != ''
+    - message: a gpulet agent may only write Events from its own node, about that Node or a pod
+      expression: >-
+        !variables.isEvent || [variables.new, variables.old].all(event, event == null
+        || event.?source.?host.orValue('') == variables.node
+        && (event.involvedObject.kind == 'Pod'
+        || event.involvedObject.kind == 'Node' && event.involvedObject.name == variables.node))
+    - message: a gpulet agent may only change its own Node
+      expression: variables.isEvent || request.name == variables.node
+    - message: a gpulet agent may only change its own labels
+      expression: >-
+        variables.isEvent || variables.labels.all(key, [
+        r'gfd\.timestamp|mig\.(capable|strategy)|mps\.capable',
+        r'vgpu\.(present|host-driver-version|host-driver-branch)',
+        r'cuda\.(driver|runtime)(-version)?\.(full|major|minor|rev|revision)',
+        r'gpu\.(present|machine|mode|clique|imex-domain|family|compute\.(major|minor))',
+        r'(gpu|mig-[\w.-]+)\.(product|count|memory|replicas|sharing-strategy|multiprocessors)',
+        r'(gpu|mig-[\w.-]+)\.(slices|engines)\.\w+'
+        ].exists(own, key.matches(r'^nvidia\.com/(' + own + ')$')))
+    - message: a gpulet agent may only change its own annotations
+      expression: >-
+        variables.isEvent || variables.annotations.all(key,
+        key.startsWith('gpulet.io/') || key.startsWith('cloud.google.com/cuda.driver-version.'))
+    - message: a gpulet agent may change no taint, except to lift its startup taint
+      expression: >-
+        variables.isEvent || !('taints' in variables.spec)
+        || variables.new.spec.?taints.orValue([]) == variables.old.spec.?taints.orValue([])
+        .filter(taint, taint.key != 'gpulet.io/not-ready')
+    - message: a gpulet agent may only change its own conditions
+      expression: >-
+        variables.isEvent || variables.conditions.all(each, each.type == 'XidCriticalError'
+        || each.?reason.orValue('').startsWith('Gpulet')
+        && !each.type.matches('^(Ready|(Memory|Disk|PID)Pressure|NetworkUnavailable)$'))
+    - message: a gpulet agent may only change a Node's labels, annotations, taints and conditions
+      expression: >-
+        variables.isEvent
+        || variables.metadata.all(key, key in ['labels', 'annotations', 'managedFields'])
+        && variables.spec.all(key, key == 'taints')
+        && variables.status.all(key, key == 'conditions')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpulet
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: gpulet
+  validationActions: [Deny]
