@@ -7,10 +7,10 @@ class CommandError(Exception):
     """A command exited with a status that the caller did not allow."""
 
 
-def run(*command, stdin="", env=None, allowed_statuses=(0,)):
+def run(*command, stdin="", env=None, allowed_statuses=(0,), timeout_seconds=60):
     """Return what the command printed on standard output."""
     result = subprocess.run(
-        command, input=stdin, env=env, capture_output=True, text=True, timeout=60, check=False
+        command, input=stdin, env=env, capture_output=True, text=True, timeout=timeout_seconds
     )
     if result.returncode not in allowed_statuses:
         output = result.stdout + result.stderr

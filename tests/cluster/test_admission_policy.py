@@ -1,0 +1,181 @@
+"""What the API server lets an agent's token do. Every request is a dry run."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import gpulet
+
+from .harness import kubectl, wait_until
+from .harness.chart import NAMESPACE, render
+from .harness.commands import CommandError
+from .harness.pod import pod_manifest
+
+pytestmark = pytest.mark.skipif(
+    os.environ.get("LAB_CONTAINERD") == "1.6", reason="no runtime is involved"
+)
+
+OWN, OTHER = "own", "other"
+STARTUP = {"key": "gpulet.io/not-ready", "effect": "NoSchedule"}
+DEDICATED = {"key": "dedicated", "value": "ml", "effect": "NoSchedule"}
+HEALTHY = {"type": "GPUHealthy", "status": "True", "reason": "GpuletHealthy"}
+DEADLOCK = {"type": "KernelDeadlock", "status": "True", "reason": "DockerHung"}
+
+
+def node(name):
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": {"pool": "a"}, "annotations": {"note": "a"}},
+        "spec": {"taints": [STARTUP, DEDICATED]},
+        "status": {"conditions": [HEALTHY, DEADLOCK]},
+    }
+
+
+def event(name, host, subject):
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"name": name, "namespace": "default"},
+        "involvedObject": subject,
+        "source": {"host": host},
+    }
+
+
+class Caller:
+    def __init__(self, kubeconfig, *token_flags):
+        config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
+        token = kubectl("create", "token", "gpulet", f"--namespace={NAMESPACE}", *token_flags)
+        config["users"][0]["user"] = {"token": token.strip()}
+        kubeconfig.write_text(json.dumps(config))
+        self._flags = (f"--kubeconfig={kubeconfig}", "--dry-run=server")
+
+    def refusal(self, *arguments, stdin=""):
+        """Why the request is refused, or None."""
+        try:
+            kubectl(*arguments, *self._flags, stdin=stdin)
+        except CommandError as error:
+            return str(error).partition("\n")[2]
+        return None
+
+    def patch(self, change, *flags, name=OWN):
+        return self.refusal("patch", "node", name, "--patch", json.dumps(change), *flags)
+
+    def create(self, manifest):
+        return self.refusal("create", "--filename=-", stdin=json.dumps(manifest))
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    """The token of a pod on the Node OWN, which no kubelet runs."""
+    objects = render()
+    kinds = ("ServiceAccount", "ClusterRole", "Validating")
+    # kubectl reads an object before it patches it, which the agent does not.
+    reads = {"apiGroups": [""], "resources": ["nodes", "nodes/status", "events"], "verbs": ["get"]}
+    objects["ClusterRole/gpulet"]["rules"].append(reads)
+    pod = pod_manifest() | {"metadata": {"name": "agent", "namespace": NAMESPACE}}
+    pod["spec"] |= {"nodeName": OWN, "serviceAccountName": "gpulet"}
+    theirs = event("theirs", OTHER, {"kind": "Node", "name": OTHER})
+    items = [each for key, each in objects.items() if key.startswith(kinds)]
+    items += [node(OWN), node(OTHER), pod, theirs]
+    everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+    kubectl("create", "--filename=-", stdin=everything)
+    try:
+        kubeconfig = tmp_path_factory.mktemp("agent") / "kubeconfig"
+        caller = Caller(kubeconfig, "--bound-object-kind=Pod", "--bound-object-name=agent")
+        wait_until("the policy is in force", lambda: "gpulet agent" in str(caller.patch(CORDON)))
+        yield caller
+    finally:
+        kubectl("delete", "--filename=-", "--force", "--ignore-not-found", stdin=everything)
+
+
+def labels(changes):
+    return {"metadata": {"labels": changes}}
+
+
+def annotations(changes):
+    return {"metadata": {"annotations": changes}}
+
+
+def conditions(*changes):
+    return {"status": {"conditions": changes}}
+
+
+def taints(change):
+    """The cluster adds taints of its own to a Node with no kubelet."""
+    present = json.loads(kubectl("get", "node", OWN, "--output=jsonpath={.spec.taints}"))
+    return {"spec": {"taints": change(present)}}
+
+
+CORDON = {"spec": {"unschedulable": True}}
+STATUS = "--subresource=status"
+
+
+def test_it_may_write_the_labels_of_each_kind_of_node(agent, tmp_path):
+    (tmp_path / "config").write_text("version: v1\nflags: {migStrategy: mixed}\n")
+    keys = {"nvidia.com/gpu.clique", "nvidia.com/vgpu.host-driver-branch"}
+    for profile in ("h100x8", "a100-mig", "jetson"):
+        check = gpulet("config", "check", "--json", "--simulate", profile, tmp_path / "config")
+        keys.update(json.loads(check.stdout)["labels"])
+    assert {"nvidia.com/gpu.product", "nvidia.com/mig-1g.5gb.engines.copy"} <= keys
+    assert agent.patch(labels(dict.fromkeys(keys, "x"))) is None
+
+
+def test_it_may_write_its_annotations_and_conditions_and_lift_its_taint(agent):
+    own = {"gpulet.io/findings": "[]", "cloud.google.com/cuda.driver-version.full": "580.1"}
+    assert agent.patch(annotations(own)) is None
+    assert agent.patch(conditions(HEALTHY | {"status": "False"}), STATUS) is None
+    assert agent.patch(conditions({"type": "GPUHealthy", "$patch": "delete"}), STATUS) is None
+    assert agent.patch(conditions({"type": "XidCriticalError", "status": "True"}), STATUS) is None
+    assert agent.patch(taints(lambda found: [t for t in found if t != STARTUP])) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "why"),
+    [
+        (labels({"pool": "b"}), (), "its own labels"),
+        (labels({"pool": None}), (), "its own labels"),
+        (labels({"pool": "b"}), (STATUS,), "its own labels"),
+        (labels({"node-role.kubernetes.io/control-plane": ""}), (), "its own labels"),
+        (labels({"nvidia.com/device-plugin.config": "x"}), (), "its own labels"),
+        (labels({"nvidia.com/mig.config": "x"}), (), "its own labels"),
+        (labels({"nvidia.com/gpu.deploy.driver": "x"}), (), "its own labels"),
+        (annotations({"note": None}), (), "its own annotations"),
+        (CORDON, (), "labels, annotations, taints and conditions"),
+        ({"metadata": {"finalizers": ["lab.test/x"]}}, (), "taints and conditions"),
+        ({"status": {"capacity": {"cpu": "99"}}}, (STATUS,), "taints and conditions"),
+        (conditions(HEALTHY | {"type": "Ready"}), (STATUS,), "its own conditions"),
+        (conditions(HEALTHY | {"type": "KernelDeadlock"}), (STATUS,), "its own conditions"),
+        (conditions(DEADLOCK | {"$patch": "delete"}), (STATUS,), "its own conditions"),
+    ],
+)
+def test_the_rest_of_its_node_is_closed_to_it(agent, change, flags, why):
+    assert why in agent.patch(change, *flags)
+
+
+def test_other_taints_are_closed_to_it(agent):
+    assert "no taint" in agent.patch(taints(lambda found: [t for t in found if t != DEDICATED]))
+    assert "no taint" in agent.patch(taints(lambda found: [*found, STARTUP | {"key": "more"}]))
+    assert "no taint" in agent.patch({"spec": {"taints": None}})
+
+
+def test_other_nodes_are_closed_to_it(agent):
+    assert "its own Node" in agent.patch(labels({"nvidia.com/gpu.count": "1"}), name=OTHER)
+    assert "its own Node" in agent.patch(conditions(HEALTHY), STATUS, name=OTHER)
+
+
+def test_a_token_that_names_no_node_changes_nothing(agent, tmp_path):
+    unbound = Caller(tmp_path / "kubeconfig")
+    assert "token of its pod" in unbound.patch(labels({"nvidia.com/gpu.count": "1"}))
+
+
+def test_it_writes_only_its_own_events(agent):
+    pod = {"kind": "Pod", "namespace": "default", "name": "any"}
+    assert agent.create(event("new", OWN, pod)) is None
+    assert agent.create(event("new", OWN, {"kind": "Node", "name": OWN})) is None
+    assert "Events" in agent.create(event("new", OTHER, pod))
+    assert "Events" in agent.create(event("new", OWN, {"kind": "Node", "name": OTHER}))
+    assert "Events" in agent.refusal("patch", "event/theirs", '--patch={"count": 9}')
