@@ -3,7 +3,7 @@ import asyncio
 import os
 import platform
 
-from bench import admission, container_start, doctor, footprint, lifecycle, nri, scrape
+from bench import admission, container_start, doctor, footprint, install, lifecycle, nri, scrape
 from gpulet.cli.output import print_table
 
 SUITES = {
@@ -13,6 +13,7 @@ SUITES = {
     "footprint": footprint.measure,
     "nri": nri.measure,
     "container-start": container_start.measure,
+    "install": install.measure,
     "doctor": doctor.measure,
 }
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import random
-import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.figure import Figure
+from bench.lab import run, samples_from_lab
 from bench.nodes import serving
 from gpulet.model.container import Adjustment
 from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
@@ -20,7 +20,6 @@ from gpulet.runtime.oci import Spec
 ROUNDS = 60
 PROGRAMS = Path(sys.executable).parent
 WRAPPER = str(PROGRAMS / "gpulet-runtime")
-LAB = Path(__file__).parents[1] / "lab"
 CLUSTER = ("kubelet", "kube-scheduler", "kube-controller-manager", "kube-apiserver", "etcd")
 # Each figure's route, the route that it is compared with, and its target.
 FIGURES = {
@@ -32,25 +31,12 @@ FIGURES = {
 
 
 async def measure() -> AsyncIterator[Figure]:
-    if os.geteuid() != 0:
-        print("container-start is skipped: it needs root", file=sys.stderr)
+    if not (samples := await samples_from_lab(__name__)):
         return
-    command = [LAB / "run", sys.executable, "-m", __name__]
-    lab = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-    if "run lab/install" in lab.stderr:
-        print("container-start is skipped: run lab/install first", file=sys.stderr)
-        return
-    if lab.returncode:
-        raise SystemExit(f"container-start failed:\n{lab.stderr}")
-    samples = json.loads(lab.stdout)
     yield Figure("container start with no GPU, runc", samples["runc"], "ms")
     for name, (route, baseline, target) in FIGURES.items():
         added = [a - b for a, b in zip(samples[route], samples[baseline], strict=True)]
         yield Figure(f"added to a start: {name}", added, "ms", target)
-
-
-def run(*command: object) -> None:
-    subprocess.run([*map(str, command)], check=True, stdout=subprocess.DEVNULL)
 
 
 def milliseconds_of(*command: object) -> float:
