@@ -1,6 +1,7 @@
 import contextlib
 import json
 import queue
+import re
 import socket
 import ssl
 import subprocess
@@ -19,7 +20,7 @@ def merged(target, patch):
 
 
 class ApiServer:
-    """Keeps objects of the core API group by path, such as `nodes/a` or `namespaces/b/pods/c`.
+    """Keeps objects of any API group by path, such as `nodes/a` or `namespaces/b/pods/c`.
 
     It speaks TLS, and leaves `kubeconfig`, `ca.crt` and `token` in `folder`.
     """
@@ -91,12 +92,12 @@ class ApiServer:
     def count(self, verb, path=""):
         return sum(each[0] == verb and each[1].startswith(path) for each in self.requests)
 
-    def put(self, path, patch=None):
+    def put(self, path, patch=None, *, replace=False):
         """Creates an object, or merges `patch` into it."""
         with self._lock:
             kind = "MODIFIED" if path in self._objects else "ADDED"
             fresh = {"metadata": {"name": path.rpartition("/")[2], "uid": str(uuid.uuid4())}}
-            content = merged(self._objects.get(path, fresh), patch or {})
+            content = merged(fresh if replace else self._objects.get(path, fresh), patch or {})
             version = {"metadata": {"resourceVersion": str(len(self._history) + 1)}}
             self._objects[path] = content = merged(content, version)
             self._announce(kind, path, content)
@@ -104,7 +105,8 @@ class ApiServer:
 
     def delete(self, path):
         with self._lock:
-            self._announce("DELETED", path, self._objects.pop(path))
+            version = {"metadata": {"resourceVersion": str(len(self._history) + 1)}}
+            self._announce("DELETED", path, merged(self._objects.pop(path), version))
 
     @property
     def watch_count(self):
@@ -131,30 +133,33 @@ class ApiServer:
         event = {"type": kind, "object": content}
         self._history.append((path, event))
         for watch, matches in self._watches.items():
-            if matches(path):
+            if matches(path, content):
                 watch.put(event)
 
     def answer(self, verb, path, query, body):
         """A status, and an object or a watch's queue."""
-        name = query.get("fieldSelector", "").removeprefix("metadata.name=")
 
-        def matches(other):
-            return other == f"{path}/{name}" if name else _within(other, path)
+        def matches(other, content):
+            in_any_namespace = re.sub(r"^namespaces/[^/]+/", "", other)
+            is_member = _within(other, path) or _within(in_any_namespace, path)
+            return is_member and _is_selected(content, query)
 
         with self._lock:
             if verb == "watch":
                 watch = queue.SimpleQueue()
                 for other, event in self._history[int(query["resourceVersion"]) :]:
-                    if matches(other):
+                    if matches(other, event["object"]):
                         watch.put(event)
                 self._watches[watch] = matches
                 return 200, watch
             if verb == "list":
-                items = [each for other, each in self._objects.items() if matches(other)]
+                items = [each for other, each in self._objects.items() if matches(other, each)]
                 metadata = {"resourceVersion": str(len(self._history))}
                 return 200, {"metadata": metadata, "items": items}
             if verb == "create" and path.endswith("/eviction"):
                 return self._evict(path.removesuffix("/eviction"), body)
+            if verb == "patch" and re.fullmatch("clusterpolicies/.+/status", path):
+                path = path.removesuffix("/status")
             if verb == "patch" and path.endswith("/status"):
                 return self._patch_conditions(path.removesuffix("/status"), body)
             if verb == "create":
@@ -165,9 +170,13 @@ class ApiServer:
             if verb == "get":
                 return 200, self._objects[path]
             version = self._objects[path]["metadata"]["resourceVersion"]
-            if body.get("metadata", {}).get("resourceVersion", version) != version:
+            expected = body.get("preconditions") or body.get("metadata", {})
+            if expected.get("resourceVersion", version) != version:
                 return _refusal(409)
-            return 200, self.put(path, body)
+            if verb == "delete":
+                self.delete(path)
+                return 200, {"kind": "Status", "status": "Success"}
+            return 200, self.put(path, body, replace=verb == "update")
 
     def conditions(self, path):
         return {
@@ -213,10 +222,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         api = self.server.api
         url = urllib.parse.urlsplit(self.path)
-        path, query = url.path.removeprefix("/api/v1/"), dict(urllib.parse.parse_qsl(url.query))
+        path = re.sub(r"^/(api|apis/[^/]+)/v1/", "", url.path)
+        query = dict(urllib.parse.parse_qsl(url.query))
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         read = "watch" if "watch" in query else "get" if path.count("/") % 2 else "list"
-        verb = {"GET": read, "POST": "create", "PATCH": "patch"}[self.command]
+        verb = {"GET": read, "POST": "create", "PUT": "update"}.get(
+            self.command, self.command.lower()
+        )
         api.requests.append((verb, path, body))
         is_known = self.headers["Authorization"] == f"Bearer {api.token}"
         refused = api.intercept(verb, path) if is_known else 401
@@ -234,11 +246,20 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.wfile.write(b"0\r\n\r\n")
 
-    do_POST = do_PATCH = do_GET
+    do_POST = do_PUT = do_DELETE = do_PATCH = do_GET
 
 
 def _within(path, collection):
     return path.rpartition("/")[0] == collection
+
+
+def _is_selected(content, query):
+    """Each selector is one equality. An object that ceases to match is not announced."""
+    label, _, value = query.get("labelSelector", "").partition("=")
+    if label and content["metadata"].get("labels", {}).get(label) != value:
+        return False
+    part, field, value = re.split("[.=]", query.get("fieldSelector", ".="), maxsplit=2)
+    return not part or content.get(part, {}).get(field) == value
 
 
 def _refusal(status):

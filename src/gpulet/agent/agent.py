@@ -18,6 +18,7 @@ from gpulet.agent.leaks import LeakWatch
 from gpulet.agent.node_report import NodeReport
 from gpulet.agent.offering import Offering
 from gpulet.agent.provisioner import Situation
+from gpulet.agent.release import Release
 from gpulet.agent.repair import Repairer
 from gpulet.agent.snapshot import Snapshot
 from gpulet.config.resolve import Given
@@ -66,6 +67,7 @@ class Agent:
             state_dir, self._snapshot, on_change=self._offering.publish, record=record
         )
         self._monitor = Monitor(machine, self._health.on_xid, repair=True)
+        self._release = Release(self._monitor, self._report.annotate, self._offer)
         self._repairer = Repairer(
             self._snapshot, self._health, self._monitor, self._offering.holders, self._report
         )
@@ -99,7 +101,10 @@ class Agent:
             "the hardware monitor": self._follow_hardware,
             "the config watch": lambda: self._config.run(has_cluster=client is not None),
             "provisioning": self._offering.keep_provisioned,
-            "the device plugins": self._offering.plugins.run,
+            "the device plugins": lambda: self._release.unless_opted_out(
+                self._offering.plugins.run
+            ),
+            "letting go of the driver": self._release.run,
             "the pod watch": self._offering.holders.run,
             "the MPS watch": self._offering.watch_mps,
             "the health keeper": self._health.run,
@@ -125,7 +130,7 @@ class Agent:
             self._health.problem,
             self._exporter.problem,
         ]
-        return build_status(
+        status = build_status(
             now.inventory,
             now.provision.plan,
             now.offers,
@@ -141,6 +146,7 @@ class Agent:
             nri_is_active=self._containers.is_active,
             strategies=now.settings.device_list_strategy,
         )
+        return self._release.amended(status)
 
     async def _follow_hardware(self) -> None:
         async with contextlib.aclosing(self._monitor.observations()) as observations:
@@ -149,12 +155,14 @@ class Agent:
                 if problem and self._inventory is None and self._config.settings.fail_on_init_error:
                     raise GpuletError(problem)
                 self._inventory = observation.inventory
+                self._release.observe(observation.inventory)
                 self._health.observe(observation)
                 self._offer()
 
     def _offer(self) -> None:
         if self._inventory and self._config.status.loaded:
-            situation = Situation(self._monitor.machine, self._inventory, self._config.settings)
+            inventory = self._release.masked(self._inventory)
+            situation = Situation(self._monitor.machine, inventory, self._config.settings)
             self._offering.follow(situation)
 
     def _faults(self) -> dict[str, str]:
@@ -176,6 +184,7 @@ class Agent:
     def _on_node(self, node: NodeView) -> None:
         self._config.on_node(node)
         self._health.on_node(node)
+        self._release.on_node(node)
 
     def _on_publish(self) -> None:
         self._exporter.follow()

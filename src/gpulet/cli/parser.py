@@ -125,6 +125,7 @@ def build_parser() -> Parser:
         "Run the MPS control daemons that the agent asks for.",
         ("state_dir", *NODE_SETTINGS),
     )
+    _add_operator(commands)
     config = commands.group("config", "Check a config file, or print its schema.")
     check = config.add(
         "check",
@@ -150,6 +151,17 @@ def build_parser() -> Parser:
     snapshot.add_argument("file", nargs="?", metavar="FILE", help="Default: standard output.")
     add_sim_commands(commands.group("sim", "Inject and clear faults in a simulated node."))
     return parser
+
+
+def _add_operator(commands: Commands) -> None:
+    summary = "Reconcile a ClusterPolicy: configure the agents, and run and upgrade drivers."
+    operator = commands.add("operator", "operator:run", summary, ("kubeconfig", "default_config"))
+    for flag, default, help in (
+        ("--release", "gpulet", "The name of the agent's DaemonSet. Default: gpulet"),
+        ("--release-namespace", "kube-system", "Its namespace. Default: kube-system"),
+        ("--config-map", "", "A ConfigMap of config files, for a policy that names none."),
+    ):
+        operator.add_argument(flag, default=default, metavar="NAME", help=help)
 
 
 def _add_gpu(commands: Commands) -> None:

@@ -27,7 +27,6 @@ POD_FIELDS = {
     "hostNetwork": ("driver.hostNetwork", bool),
     "priorityClassName": ("daemonsets.priorityClassName", str),
     "securityContext": ("daemonsets.podSecurityContext", Object),
-    "tolerations": ("daemonsets.tolerations", list[Object]),
 }
 
 

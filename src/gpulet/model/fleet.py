@@ -1,0 +1,97 @@
+"""What the operator keeps of the cluster's objects: only the fields that it acts on."""
+
+from typing import Any
+
+from gpulet.model.base import Value
+from gpulet.model.cluster import PodName
+
+
+class Resource(Value, frozen=True):
+    name: str
+    resource_version: str
+
+
+class GpuNode(Resource, frozen=True):
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    cordoned: bool = False
+    ready: bool = True
+    os_image: str = ""
+    kernel: str = ""
+
+
+class DriverPod(Resource, frozen=True):
+    namespace: str = ""
+    uid: str = ""
+    node: str = ""
+    revision: str | None = None
+    """`None` for a pod that the operator did not make, such as one of NVIDIA's."""
+    version: str = ""
+    running: bool = False
+    started: bool = False
+    """Its startup probe has found the driver working."""
+    terminating: bool = False
+    trouble: str | None = None
+
+
+class DaemonSet(Resource, frozen=True):
+    pool: str | None = None
+    digest: str | None = None
+    desired: int | None = None
+    """`None` until its controller has seen it."""
+    ready: int = 0
+
+
+class ConfigMap(Resource, frozen=True):
+    data: dict[str, str] = {}
+    policy: str | None = None
+    """The ClusterPolicy that the operator wrote it for."""
+
+
+class Deployment(Resource, frozen=True):
+    namespace: str = ""
+    running: bool = False
+
+
+class ClusterPolicy(Resource, frozen=True):
+    created: str = ""
+    generation: int = 0
+    spec: dict[str, Any] = {}
+    status: dict[str, Any] = {}
+
+
+class Workload(Value, frozen=True):
+    """A pod that has not finished, on a node that is being upgraded."""
+
+    name: PodName
+    uid: str
+    labels: dict[str, str] = {}
+    node_selector: dict[str, str] = {}
+    uses_gpu: bool = False
+    controller: str | None = None
+    """Its kind. That of a static pod is Node."""
+    has_empty_dir: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name.namespace}/{self.name.name}"
+
+
+class Pool(Value, frozen=True):
+    """Nodes that run the same driver image."""
+
+    name: str
+    os_id: str
+    version: str
+    image: str
+    revision: str
+    """Changes with whatever the policy says about the driver's pod."""
+
+
+class NodeChange(Value, frozen=True):
+    """A label or an annotation whose value is `None` goes."""
+
+    labels: dict[str, str | None] = {}
+    annotations: dict[str, str | None] = {}
+    cordon: bool | None = None
+    evict: tuple[Workload, ...] = ()
+    delete_driver: bool = False

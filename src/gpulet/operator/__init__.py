@@ -1,0 +1,1 @@
+"""The operator: reconciles a ClusterPolicy, and runs and upgrades drivers."""

@@ -1,0 +1,66 @@
+"""Keeps the ConfigMap that the chart's agents mount."""
+
+import asyncio
+import contextlib
+import logging
+
+from gpulet.cluster.api import Api, ApiError, Request
+from gpulet.cluster.fleet_objects import POLICY_ANNOTATION, Object
+from gpulet.cluster.listing import items
+from gpulet.operator.view import Release, View
+from gpulet.policy.driver_pools import digest
+from gpulet.system.tasks import Alarm
+
+log = logging.getLogger(__name__)
+
+NUDGE_ANNOTATION = "gpulet.io/config-digest"
+AGENTS = {"labelSelector": "app.kubernetes.io/component=agent"}
+# For the kubelets' own watches to bring them the new ConfigMap.
+SPREAD_SECONDS = 0.5
+
+
+class AgentFiles:
+    def __init__(self, api: Api, view: View, release: Release) -> None:
+        self._api, self._view, self._release = api, view, release
+        self._name = f"{release.name}-policy"
+        self._written = Alarm()
+        self._digest = ""
+
+    async def publish(self, files: dict[str, str], policy: str | None) -> None:
+        """Files that came from a policy outlast it: without them a node could lose resources."""
+        found = self._view.config_maps.items.get(self._name)
+        if found and (
+            (found.data, found.policy) == (files, policy) or (found.policy and not policy)
+        ):
+            return
+        annotations = {POLICY_ANNOTATION: policy} if policy else {}
+        body = {"metadata": {"name": self._name, "annotations": annotations}, "data": files}
+        path = self._release.config_maps
+        request = Request("PUT", f"{path}/{self._name}") if found else Request("POST", path)
+        await self._view.config_maps.send(request._replace(body=body))
+        log.info("wrote the agents' config to the ConfigMap %s", self._name)
+        if found:
+            self._digest = digest(files)
+            self._written.ring()
+
+    async def keep_nudging(self) -> None:
+        """A kubelet refreshes a pod's files every minute or so, but at once if the pod changes."""
+        while True:
+            await self._written.sleep(None)
+            await asyncio.sleep(SPREAD_SECONDS)
+            try:
+                await self._nudge()
+            except ApiError as error:
+                log.warning("%s; the agents get their config within two minutes", error)
+
+    async def _nudge(self) -> None:
+        patch = {"metadata": {"annotations": {NUDGE_ANNOTATION: self._digest}}}
+        names = [
+            pod.metadata.name
+            async for pod in items(self._api, self._release.pods, Object, AGENTS, lambda *_: None)
+            if pod.spec.node_name in self._view.nodes.items
+            and any(owner.name == self._release.name for owner in pod.metadata.owner_references)
+        ]
+        for name in names:
+            with contextlib.suppress(ApiError):  # It has gone, or will catch up by itself.
+                await self._api.send(Request("PATCH", f"{self._release.pods}/{name}", body=patch))

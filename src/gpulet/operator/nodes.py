@@ -1,0 +1,191 @@
+"""Carries out the rules for each node that changed, and admits nodes to an upgrade."""
+
+import logging
+import time
+from http import HTTPStatus
+
+from gpulet.cluster.api import Api, ApiError, Request, api_path
+from gpulet.cluster.fleet_objects import Object, workload_of
+from gpulet.cluster.listing import items
+from gpulet.cluster.pods import evict
+from gpulet.errors import InputError
+from gpulet.model.fleet import GpuNode, NodeChange, Workload
+from gpulet.operator.drivers import Drivers
+from gpulet.operator.intent import Intent
+from gpulet.operator.view import Release, View
+from gpulet.policy.cluster_policy_fields import NO_VGPU
+from gpulet.policy.driver_pools import WORKLOAD_LABEL, takes_driver
+from gpulet.policy.node_upkeep import upkeep
+from gpulet.policy.rollout import Mark, Marks, Tally, marks_of
+from gpulet.policy.upgrade import FAILURE_ANNOTATION, NEEDS_WORKLOADS, STATE_LABEL, Case
+from gpulet.system.logs import Notice
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 2
+# So that a change of the policy, or NVIDIA's operator, is noticed in the midst of many writes.
+WRITES_PER_ROUND = 50
+
+
+class Nodes:
+    def __init__(self, api: Api, view: View, release: Release) -> None:
+        self.tally = Tally()
+        self._api, self._view, self._release = api, view, release
+        self._intent = Intent()
+        self._drivers: Drivers | None = None
+        self._cases: dict[str, tuple[Case, bool]] = {}
+        self._due: dict[str, None] = {}
+        self._unsure: str | None = None
+        self._polled_at = 0.0
+        self._eviction_notice = Notice(log)
+
+    @property
+    def pause_seconds(self) -> float | None:
+        """Only a node that is being upgraded is looked at without having changed."""
+        if self._due or self._view.stale_nodes:
+            return 0
+        return POLL_SECONDS if self.tally.count(Mark.UPGRADING) else None
+
+    def follow(self, intent: Intent) -> None:
+        earlier, self._intent = self._intent, intent
+        if _for_nodes(intent) != _for_nodes(earlier):
+            self._drivers = None
+            if intent.driver:
+                self._drivers = Drivers(
+                    self._view, self._release, intent.driver, intent.driver_files
+                )
+            self._view.stale_nodes.update(self._view.nodes.items)
+
+    async def tend(self) -> None:
+        await self._settle_doubt()
+        if time.monotonic() - self._polled_at >= POLL_SECONDS:
+            self._polled_at = time.monotonic()
+            self._due |= dict.fromkeys(self.tally.nodes(Mark.UPGRADING))
+        await self._catch_up()
+        failure, writes = None, 0
+        for name in list(self._due):
+            del self._due[name]
+            try:
+                writes += await self._act(name)
+            except ApiError as error:
+                self._due[name], failure = None, error  # At the back, so that it holds up no other.
+                writes += WRITES_PER_ROUND if error.is_outage else 1
+            if writes >= WRITES_PER_ROUND:
+                break
+        await self._admit()
+        if failure:
+            raise failure
+
+    async def _catch_up(self) -> None:
+        """Afterwards the tally is true, and each pool's DaemonSet makes the pods that it should."""
+        while True:
+            while self._view.stale_nodes:
+                self._assess(self._view.stale_nodes.pop())
+            if self._drivers:
+                await self._drivers.apply()
+            if not self._view.stale_nodes:
+                return
+
+    def _assess(self, name: str) -> None:
+        intent, drivers = self._intent, self._drivers
+        self._cases.pop(name, None)
+        if drivers:
+            drivers.forget(name)
+        if (node := self._view.nodes.items.get(name)) is None:
+            self.tally.set(name, {})
+            return
+        pod = self._view.driver_pod_on(name)
+        if pod and pod.revision is None:
+            self.tally.set(
+                name, {Mark.HAS_GPU: None, Mark.LEFT_ALONE: f"{pod.namespace}/{pod.name}"}
+            )
+            return
+        refusal: Marks = {}
+        pool, excluded = None, bool(drivers) and not takes_driver(node, intent.default_workload)
+        if intent.default_workload and node.labels.get(WORKLOAD_LABEL) == "vm-vgpu":
+            refusal[Mark.REFUSED] = f"vm-vgpu: {NO_VGPU}"
+        if drivers and not excluded:
+            try:
+                pool = drivers.assign(node)
+            except InputError as error:
+                refusal[Mark.REFUSED] = str(error)
+        case = Case(node, pod, pool, intent.upgrades, intent.validates)
+        self.tally.set(name, marks_of(case) | refusal)
+        self._cases[name], self._due[name] = (case, excluded), None
+
+    async def _admit(self) -> None:
+        upgrades = self._intent.upgrades
+        for _ in range(WRITES_PER_ROUND):
+            await self._settle_doubt()
+            await self._catch_up()
+            name = self.tally.next_to_upgrade(upgrades) if upgrades else None
+            if name is None or not await self._act(name, admitted=True):
+                return
+
+    async def _act(self, name: str, *, admitted: bool = False) -> bool:
+        """Whether it sent anything."""
+        if name not in self._cases:
+            return False
+        case, excluded = self._cases[name]
+        # A write is refused unless the Node is still the one that was judged, or equal to it.
+        node = self._view.nodes.items.get(name)
+        workloads = await self._workloads(name) if case.state in NEEDS_WORKLOADS else []
+        if node is None or name in self._view.stale_nodes:
+            return False
+        change = upkeep(case, workloads, int(time.time()), admitted=admitted, excluded=excluded)
+        if not await self._patch(node, change):
+            return True
+        for pod in change.evict:
+            if refusal := await evict(self._api, pod.name, pod.uid, name):
+                self._eviction_notice.report(f"{name}: cannot evict {pod} yet: {refusal}")
+        if change.delete_driver and (driver := case.pod):
+            path = api_path("namespaces", driver.namespace, "pods", driver.name)
+            pods = self._view.driver_pods
+            if await pods.delete(path, pods.items.get(driver.uid, driver)):
+                log.info("%s: deleted the driver's pod %s", name, driver.name)
+        return change != NodeChange()
+
+    async def _patch(self, node: GpuNode, change: NodeChange) -> bool:
+        if not (change.labels or change.annotations or change.cordon is not None):
+            return True
+        metadata = {"labels": change.labels, "annotations": change.annotations}
+        body: dict[str, object] = {
+            "metadata": {"resourceVersion": node.resource_version, **metadata}
+        }
+        if change.cordon is not None:
+            body["spec"] = {"unschedulable": change.cordon or None}
+        await self._settle_doubt()
+        self._unsure = node.name
+        try:
+            await self._view.nodes.send(Request("PATCH", api_path("nodes", node.name), body=body))
+        except ApiError as error:
+            if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                raise
+            await self._settle_doubt()
+            self._view.stale_nodes.add(node.name)
+            return False
+        self._unsure = None
+        if state := change.labels.get(STATE_LABEL):
+            failure = change.annotations.get(FAILURE_ANNOTATION)
+            level = logging.ERROR if failure else logging.INFO
+            log.log(level, "%s", ": ".join(filter(None, [node.name, state, failure])))
+        return True
+
+    async def _settle_doubt(self) -> None:
+        """A write whose answer was lost may have taken a place in the upgrade."""
+        if self._unsure:
+            try:
+                await self._view.nodes.send(Request("GET", api_path("nodes", self._unsure)))
+            except ApiError as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+            self._unsure = None
+
+    async def _workloads(self, node: str) -> list[Workload]:
+        query = {"fieldSelector": f"spec.nodeName={node}"}
+        pods = items(self._api, api_path("pods"), Object, query, lambda *_: None)
+        return [workload async for pod in pods if (workload := workload_of(pod))]
+
+
+def _for_nodes(intent: Intent) -> object:
+    return intent.driver, intent.driver_files, intent.default_workload, intent.validates

@@ -1,0 +1,128 @@
+"""Wires the operator's parts together, and runs them while it is the leader."""
+
+import asyncio
+import logging
+import signal
+import socket
+import time
+import uuid
+from collections.abc import Awaitable
+
+from gpulet import __version__
+from gpulet.cluster.api import Api, ApiError, Request, timestamp
+from gpulet.cluster.lease import Election, Terms
+from gpulet.cluster.retries import Backoff
+from gpulet.model.cluster import Condition
+from gpulet.model.fleet import ClusterPolicy
+from gpulet.operator.agent_files import AgentFiles
+from gpulet.operator.intent import Intent, read_intent
+from gpulet.operator.nodes import Nodes
+from gpulet.operator.view import POLICIES, Release, View
+from gpulet.policy.cluster_policy_status import (
+    fleet_conditions,
+    ignored_conditions,
+    policy_status,
+    spec_conditions,
+)
+from gpulet.system.logs import Notice
+from gpulet.system.tasks import supervise
+
+log = logging.getLogger(__name__)
+
+# Changes that come together are handled together.
+ROUND_SECONDS = 0.05
+STATUS_SECONDS = 1
+
+
+async def run_until_stopped(kubeconfig: str | None, release: Release) -> None:
+    log.info("gpulet %s is starting as the operator", __version__)
+    api, identity = Api(kubeconfig), f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"
+    election = Election(api, release.namespace, f"{release.name}-operator", identity, Terms())
+    # Each term starts from fresh lists, since another leader may have acted in between.
+    leading = asyncio.create_task(
+        election.lead(lambda: supervise("the operator", lambda: Operator(api, release).run()))
+    )
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
+    await asyncio.wait([leading])
+    if not leading.cancelled():
+        leading.result()
+    log.info("stopping; drivers and agents keep running")
+
+
+class Operator:
+    def __init__(self, api: Api, release: Release) -> None:
+        self._release = release
+        self._view = View(api, release)
+        self._files = AgentFiles(api, self._view, release)
+        self._nodes = Nodes(api, self._view, release)
+        self._inputs: object = None
+        self._intent = Intent()
+        self._failures: list[str] = []
+        self._reported_at = 0.0
+        self._role, self._trouble = Notice(log), Notice(log)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._view.run())
+            group.create_task(self._files.keep_nudging())
+            await self._view.filled()
+            backoff = Backoff()
+            while True:
+                pause = await self._round()
+                await asyncio.sleep(ROUND_SECONDS)
+                await self._view.changed.sleep(backoff.next_pause() if self._failures else pause)
+
+    async def _round(self) -> float | None:
+        """Returns how long nothing needs doing, unless something changes."""
+        rival = self._view.rival
+        policy = None if rival else self._view.policy
+        role = f"following the ClusterPolicy {policy.name}" if policy else "no ClusterPolicy"
+        self._role.report(f"standing by while {rival} runs" if rival else role, logging.INFO)
+        intent, self._failures = self._read(policy), []
+        if intent.files is not None:
+            await self._attempt(self._files.publish(intent.files, policy.name if policy else None))
+        pause = None
+        if not rival:
+            self._nodes.follow(intent)
+            await self._attempt(self._nodes.tend())
+            pause = self._nodes.pause_seconds
+        if policy and (due := self._changed_statuses(policy, intent)):
+            if (wait := self._reported_at + STATUS_SECONDS - time.monotonic()) > 0:
+                pause = wait if pause is None else min(pause, wait)
+            else:
+                self._reported_at = time.monotonic()
+                for request in due:
+                    await self._attempt(self._view.policies.send(request))
+        self._trouble.report("; ".join(intent.errors + self._failures) or None)
+        return pause
+
+    def _read(self, policy: ClusterPolicy | None) -> Intent:
+        spec, config_maps = policy.spec if policy else None, self._view.config_maps.items
+        if (inputs := (spec, dict(config_maps))) != self._inputs:
+            self._inputs, self._intent = inputs, read_intent(spec, config_maps, self._release)
+        return self._intent
+
+    async def _attempt(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except ApiError as error:
+            self._failures.append(str(error))
+
+    def _changed_statuses(self, oldest: ClusterPolicy, intent: Intent) -> list[Request]:
+        agents = self._view.daemon_sets.items.get(self._release.name)
+        own = fleet_conditions(self._nodes.tally, agents, intent.errors + self._failures)
+        if intent.is_understood:
+            own += spec_conditions(intent.unhonoured, intent.contradictions)
+        requests = []
+        for policy in self._view.policies.items.values():
+            if policy.name != oldest.name:
+                requests += self._status_patch(policy, ignored_conditions(oldest))
+            elif policy.generation == oldest.generation:  # Or else it changed during this round.
+                requests += self._status_patch(policy, own)
+        return requests
+
+    def _status_patch(self, policy: ClusterPolicy, conditions: list[Condition]) -> list[Request]:
+        status = policy_status(policy, self._release.namespace, conditions, timestamp(time.time()))
+        request = Request("PATCH", f"{POLICIES}/{policy.name}/status", body={"status": status})
+        return [request] if status != policy.status else []

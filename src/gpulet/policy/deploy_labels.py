@@ -1,0 +1,41 @@
+"""NVIDIA's gpu.deploy labels, by which whatever has the driver open is told to let go of it."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+PREFIX = "nvidia.com/gpu.deploy."
+DRIVER_LABEL = f"{PREFIX}driver"
+OPERANDS_LABEL = f"{PREFIX}operands"
+PLUGIN_LABEL = f"{PREFIX}device-plugin"
+# The agent's, and those that other monitors of GPUs select their nodes by.
+CLIENT_LABELS = (PLUGIN_LABEL, f"{PREFIX}client", f"{PREFIX}dcgm", f"{PREFIX}dcgm-exporter")
+PAUSED = "paused-for-driver-upgrade"
+NVML_ANNOTATION = "gpulet.io/nvml"
+
+
+class Nvml(StrEnum):
+    """The agent's answer. A node that was never paused has none."""
+
+    RELEASED = "released"
+    WAITING = "waiting"
+    OPEN = "open"
+
+
+def is_opted_out(labels: Mapping[str, str]) -> bool:
+    return labels.get(PLUGIN_LABEL) == "false"
+
+
+def is_paused(labels: Mapping[str, str]) -> bool:
+    """For a driver upgrade, or for a change by NVIDIA's MIG manager."""
+    return "paused-for-" in labels.get(PLUGIN_LABEL, "")
+
+
+def paused(value: str) -> str:
+    """As k8s-driver-manager writes it, so that either can undo what the other did."""
+    if value == "false" or value.endswith(PAUSED):
+        return value
+    return PAUSED if value == "true" else f"{value}_{PAUSED}"
+
+
+def resumed(value: str) -> str:
+    return "true" if value == PAUSED else value.removesuffix(f"_{PAUSED}")
