@@ -60,13 +60,30 @@ hostPaths:
 
 mps:
   # A second DaemonSet, for the nodes whose config shares GPUs with MPS. With null it is there if
-  # config.map has such a file, or if config.name is set.
+  # config.map has such a file, or if config.name or operator.enabled is set.
   enabled: null
   root: /run/nvidia/mps
   enableHostNetwork: false
   # No memory limit: the servers grow with their clients, and all of those end with them.
   resources:
     requests: {cpu: 10m, memory: 64Mi}
+
+# Reconciles a ClusterPolicy: it writes the agents' config, and runs and upgrades drivers.
+operator:
+  enabled: false
+  # Made only if absent, and kept on uninstall.
+  createCRD: true
+  # One leads, and any others wait.
+  replicas: 1
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+    - {key: nvidia.com/gpu, operator: Exists}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 512Mi}
 
 metrics:
   port: 9400

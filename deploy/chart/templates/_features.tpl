@@ -25,6 +25,16 @@
 {{- if $on }}true{{ end }}
 {{- end }}
 
+{{/* Whether this release made an object that was looked up. Takes (list $ OBJECT). */}}
+{{- define "gpulet.owns" -}}
+{{- $release := (first .).Release }}
+{{- $owner := dig "metadata" "annotations" dict (last .) }}
+{{- if and
+  (eq (get $owner "meta.helm.sh/release-name") $release.Name)
+  (eq (get $owner "meta.helm.sh/release-namespace") $release.Namespace)
+}}true{{ end }}
+{{- end }}
+
 {{- define "gpulet.configMapName" -}}
 {{- if .Values.config.map }}{{ include "gpulet.fullname" . }}{{ else }}{{ .Values.config.name }}{{ end }}
 {{- end }}
@@ -32,7 +42,7 @@
 {{- define "gpulet.runsMps" -}}
 {{- if kindIs "bool" .Values.mps.enabled }}
 {{- if .Values.mps.enabled }}true{{ end }}
-{{- else if or .Values.config.name (include "gpulet.configured" (list . "sharing.mps.resources")) }}true
+{{- else if or .Values.config.name .Values.operator.enabled (include "gpulet.configured" (list . "sharing.mps.resources")) }}true
 {{- end }}
 {{- end }}
 

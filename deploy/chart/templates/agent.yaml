@@ -1,5 +1,10 @@
 {{- $agent := list . "agent" }}
-{{- $configMap := include "gpulet.configMapName" . -}}
+{{- $configMap := include "gpulet.configMapName" . }}
+{{- $defaultConfig := .Values.config.default }}
+{{- if .Values.operator.enabled }}
+{{- $configMap = printf "%s-policy" (include "gpulet.fullname" .) }}
+{{- $defaultConfig = "cluster-policy" }}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -79,7 +84,7 @@ spec:
             {{- if $configMap }}
             {{- include "gpulet.variables" (dict
               "CONFIG_FILE_SRCDIR" "/etc/gpulet/configs"
-              "DEFAULT_CONFIG" .Values.config.default
+              "DEFAULT_CONFIG" $defaultConfig
               "FALLBACK_STRATEGIES" .Values.config.fallbackStrategies
             ) | trim | nindent 12 }}
             {{- end }}

@@ -28,7 +28,12 @@ spec:
       serviceAccountName: {{ include "gpulet.fullname" . }}-mps
       {{- include "gpulet.nodePod" . | nindent 6 }}
       nodeSelector:
-        {{- merge (dict "nvidia.com/mps.capable" "true") (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
+        {{- $wanted := dict "nvidia.com/mps.capable" "true" }}
+        {{- if .Values.operator.enabled }}
+        {{- /* The daemons have the driver open, so they leave while it is replaced. */}}
+        {{- $_ := set $wanted "nvidia.com/gpu.deploy.device-plugin" "true" }}
+        {{- end }}
+        {{- merge $wanted (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
       {{- if .Values.mps.enableHostNetwork }}
       hostNetwork: true
       {{- end }}

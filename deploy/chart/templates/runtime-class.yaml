@@ -1,11 +1,7 @@
 {{- with .Values.runtimeClass }}
 {{- if .create }}
 {{- $found := lookup "node.k8s.io/v1" "RuntimeClass" "" .name }}
-{{- $owner := dig "metadata" "annotations" dict $found }}
-{{- $isOurs := and
-  (eq (get $owner "meta.helm.sh/release-name") $.Release.Name)
-  (eq (get $owner "meta.helm.sh/release-namespace") $.Release.Namespace)
-}}
+{{- $isOurs := include "gpulet.owns" (list $ $found) }}
 {{- if and $isOurs (ne $found.handler .handler) }}
 {{- fail (printf "runtimeClass.handler: a RuntimeClass cannot change from %s; first run kubectl delete runtimeclass %s" $found.handler .name) }}
 {{- end }}
