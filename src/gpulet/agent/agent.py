@@ -21,6 +21,7 @@ from gpulet.agent.provisioner import Situation
 from gpulet.agent.release import Release
 from gpulet.agent.repair import Repairer
 from gpulet.agent.snapshot import Snapshot
+from gpulet.agent.validation import Validator
 from gpulet.config.resolve import Given
 from gpulet.config.settings import Settings
 from gpulet.errors import GpuletError, InputError
@@ -71,6 +72,9 @@ class Agent:
         self._repairer = Repairer(
             self._snapshot, self._health, self._monitor, self._offering.holders, self._report
         )
+        self._validator = Validator(
+            self._offering, self._health, self._monitor, self._report, self._on_publish
+        )
         self._exporter = Exporter(self._snapshot, self._status, self._monitor)
         self._containers = Containers(self._snapshot, self._offering.plugins, sockets, record)
         self._leaks = LeakWatch(
@@ -109,6 +113,7 @@ class Agent:
             "the MPS watch": self._offering.watch_mps,
             "the health keeper": self._health.run,
             "repair": self._repairer.run,
+            "validation": self._validator.run,
             "the exporter": self._exporter.run,
             "the NRI plugin": self._containers.run,
             "the leak watch": self._leaks.run,
@@ -145,6 +150,7 @@ class Agent:
             nri=self._containers.state,
             nri_is_active=self._containers.is_active,
             strategies=now.settings.device_list_strategy,
+            validation=self._validator.results,
         )
         return self._release.amended(status)
 
@@ -188,10 +194,15 @@ class Agent:
 
     def _on_publish(self) -> None:
         self._exporter.follow()
+        self._validator.follow()
         self._report.follow(
-            self._snapshot(), self._offering.plugins.statuses(), self._health.wishes
+            self._snapshot(),
+            self._offering.plugins.statuses(),
+            self._health.wishes,
+            is_validating=self._validator.is_pending,
         )
 
     def _on_allocate(self, resource: str, seconds: float, granted: bool) -> None:
         self._exporter.count_allocation(resource, seconds, granted)
         self._offering.holders.expect_change()
+        self._validator.on_allocate()

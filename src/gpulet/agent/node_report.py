@@ -72,12 +72,17 @@ class NodeReport:
         self._wish(annotations=self._wishes.annotations | annotations)
 
     def follow(
-        self, now: Snapshot, plugins: Iterable[ResourceStatus], health: HealthWishes
+        self,
+        now: Snapshot,
+        plugins: Iterable[ResourceStatus],
+        health: HealthWishes,
+        *,
+        is_validating: bool = False,
     ) -> None:
         serving = frozenset(
             p.name for p in plugins if p.state is PluginState.REGISTERED and p.healthy
         )
-        taint = now.settings.startup_taint if serving else None
+        taint = now.settings.startup_taint if serving and not is_validating else None
         self._wish(taint_to_lift=taint, serving=serving, health=health)
         for error in set(now.provision.plan.errors) - self._errors:
             self.record(Event("InvalidConfig", error))

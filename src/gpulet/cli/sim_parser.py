@@ -22,6 +22,7 @@ def add_sim_commands(commands: "Commands") -> None:
         ("lose", "lost", "Make a GPU fall off the bus."),
         ("hang", "hang", "Make every NVML call on a GPU hang."),
         ("crash", "crash", "Make every NVML call on a GPU kill its caller."),
+        ("miscompute", "miscompute", "Make a GPU compute wrongly, even after a reboot."),
     )
     for name, fault, summary in faults:
         inject = commands.add(name, "sim:inject", summary)

@@ -60,6 +60,7 @@ def print_status(status: Status) -> None:
     facts = [
         ("Config", status.config.file),
         ("NRI", status.nri),
+        *(("Validation", line) for line in _validation_lines(status)),
         ("Refused config", status.config.problem),
         *(("Problem", problem) for problem in status.problems),
         *(("Leak", leak.message) for leak in status.leaks),
@@ -95,6 +96,16 @@ def print_status(status: Status) -> None:
             [[a.index, *(_link_name(a.links.get(b.uuid or "")) for b in linked)] for a in linked],
         )
         print(LEGEND)
+
+
+def _validation_lines(status: Status) -> list[str]:
+    alike: dict[tuple[str, str | None], list[str]] = {}
+    for index, each in status.validation.items():
+        alike.setdefault((each.outcome, each.why), []).append(index)
+    return [
+        f"{outcome} on {', '.join(indexes)}" + (f": {why}" if why else "")
+        for (outcome, why), indexes in alike.items()
+    ]
 
 
 def _print_use(gpus: tuple[GpuStatus, ...]) -> None:

@@ -69,6 +69,10 @@ class Machine:
     architecture: str = field(default_factory=platform.machine)
     nvml_loader: str = "ctypes:CDLL"
     """What the NVML worker calls with a library's path to load it."""
+    cuda_loader: str = "ctypes:CDLL"
+    """The same for validation's child."""
+    sysfs_writer: str = "gpulet.hardware.vfio:write_attribute"
+    """What is called with the path of a sysfs file and the text to write to it."""
     dev_root: Root | None = None
     """The root whose `dev/` has the device nodes, if it is not to be searched for."""
     discovery: str = "auto"

@@ -60,6 +60,7 @@ class Monitor(Controls):
         self._blindness = Notice(log)
         self._polling = asyncio.Lock()
         self._releases = 0
+        self._in_other_hands = asyncio.Lock()
         self._look_at(machine)
 
     @property
@@ -113,13 +114,21 @@ class Monitor(Controls):
         """Inside, nothing is polled and NVML is closed, as a reset needs. It may be nested."""
         self._releases += 1
         try:
-            async with self._polling:
+            async with self._in_other_hands, self._polling:
                 await self._survey.release()
             yield
         finally:
             self._releases -= 1
             self._blind_since = None
             self._alarm.ring()
+
+    @property
+    def is_released(self) -> bool:
+        return self._releases > 0
+
+    def postponing_release(self) -> asyncio.Lock:
+        """To be held while another of the agent's children has the driver open."""
+        return self._in_other_hands
 
     async def reset(self, uuid: str) -> None:
         """Raises `GpuletError` with the driver's reason if the GPU was not reset."""

@@ -7,6 +7,7 @@ from gpulet.model.base import Value
 from gpulet.model.hardware import Link, Platform
 from gpulet.model.health import GpuHealth
 from gpulet.model.offers import Holding, Shares
+from gpulet.model.validation import Validation
 
 
 class PluginState(enum.StrEnum):
@@ -94,6 +95,8 @@ class Status(Value, frozen=True):
     nri_is_active: bool = False
     strategies: tuple[str, ...] = ()
     """The device list strategies in force."""
+    validation: dict[str, Validation] = {}
+    """By the device's index. Empty if it is turned off."""
 
     @property
     def is_well(self) -> bool:

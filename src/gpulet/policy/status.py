@@ -17,6 +17,7 @@ from gpulet.model.status import (
     Status,
 )
 from gpulet.model.usage import Usage
+from gpulet.model.validation import Validation
 from gpulet.policy.holdings import Held
 
 NO_HARDWARE = "this node has no NVIDIA GPU; idling"
@@ -60,6 +61,7 @@ def build_status(
     nri: str | None,
     nri_is_active: bool,
     strategies: tuple[str, ...],
+    validation: dict[str, Validation],
 ) -> Status:
     gpus = [
         _gpu_status(
@@ -86,6 +88,7 @@ def build_status(
         nri=nri,
         nri_is_active=nri_is_active,
         strategies=strategies,
+        validation=validation,
         gpus=tuple(gpus),
         resources=plugins,
         devices=device_statuses(inventory, offers),

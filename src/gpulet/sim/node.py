@@ -23,6 +23,7 @@ from gpulet.sim.state import (
     EVENTS_FILE,
     PYTHON_FILE,
     STATE_FILE,
+    Binding,
     Fault,
     Load,
     MigState,
@@ -33,6 +34,8 @@ from gpulet.sim.state import (
 )
 from gpulet.sim.tree import Node, Symlink, Tree, node_tree
 from gpulet.system.files import make_folder, replacing, write_file, write_link
+
+OUTLAST_RESET = (Fault.LOST, Fault.MISCOMPUTE)
 
 
 class SimulatedNode:
@@ -45,6 +48,8 @@ class SimulatedNode:
             sys=self.root / "sys",
             architecture=architecture,
             nvml_loader="gpulet.sim.nvml.library:SimulatedNvml",
+            cuda_loader="gpulet.sim.cuda:SimulatedCuda",
+            sysfs_writer="gpulet.sim.sysfs:write_attribute",
         )
 
     def boot(self, profile: Profile) -> None:
@@ -168,6 +173,9 @@ class SimulatedNode:
         uuid = self.find_gpu(gpu)
         self._change(lambda state: replace(state, faults=state.faults | {uuid: fault}))
 
+    def set_binding(self, address: str, binding: Binding) -> None:
+        self._change(lambda state: replace(state, bindings=state.bindings | {address: binding}))
+
     def clear(self, gpu: str | None = None) -> None:
         cleared = None if gpu is None else self.find_gpu(gpu)
         self._change(
@@ -184,7 +192,7 @@ class SimulatedNode:
         self._change(
             lambda state: replace(
                 state,
-                faults={u: f for u, f in state.faults.items() if u != uuid or f is Fault.LOST},
+                faults={u: f for u, f in state.faults.items() if u != uuid or f in OUTLAST_RESET},
                 signals=state.signals | {uuid: signals.after_reset(state.signals.get(uuid, {}))},
                 processes=tuple(each for each in state.processes if each.uuid != uuid),
                 mig={u: mig.after_reset() if u == uuid else mig for u, mig in state.mig.items()},
@@ -217,7 +225,8 @@ class SimulatedNode:
             boot_id=_new_boot_id(),
             module_version=state.driver.version if state.driver else None,
             booted_at=time.time(),
-            faults={},
+            faults={u: f for u, f in state.faults.items() if f is Fault.MISCOMPUTE},
+            bindings={},
             loads={},
             processes=(),
             signals={uuid: signals.after_reboot(each) for uuid, each in state.signals.items()},

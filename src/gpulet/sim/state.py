@@ -30,6 +30,7 @@ class Fault(enum.StrEnum):
     LOST = "lost"
     HANG = "hang"
     CRASH = "crash"
+    MISCOMPUTE = "miscompute"
 
 
 class MigState(Value, frozen=True):
@@ -103,6 +104,13 @@ class SimulatedProcess(Value, frozen=True):
     """For a made-up one."""
 
 
+class Binding(Value, frozen=True):
+    """Of one PCI function."""
+
+    driver: str | None
+    override: str | None = None
+
+
 class NodeState(Value, frozen=True):
     format_version: Literal[1]
     profile: Profile
@@ -121,6 +129,8 @@ class NodeState(Value, frozen=True):
     loads: dict[str, Load] = {}
     """By UUID."""
     processes: tuple[SimulatedProcess, ...] = ()
+    bindings: dict[str, Binding] = {}
+    """Those that have changed since the boot, by PCI address."""
 
     def gpu(self, uuid: str) -> GpuProfile:
         return next(gpu for gpu in self.profile.gpus if gpu.uuid == uuid)

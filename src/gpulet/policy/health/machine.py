@@ -13,8 +13,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from gpulet.model.health import HealthRecord, Signals
+from gpulet.model.validation import Outcome, Validation
 from gpulet.policy.health import signals as rules
 from gpulet.policy.health.state import (
+    VALIDATION,
     Answered,
     Booted,
     Cleared,
@@ -29,10 +31,12 @@ from gpulet.policy.health.state import (
     State,
     Switched,
     Unwatched,
+    Validated,
     Verdict,
     WasReset,
     Watch,
     Xid,
+    validation_key,
 )
 from gpulet.policy.health.xids import Checks, describe
 
@@ -80,6 +84,8 @@ def step(state: State, event: Input, checks: Checks, now: Moment) -> tuple[State
             draft.cure(Need.RESET, "it was reset")
         case RepairFailed(why):
             draft.fail_repair(why)
+        case Validated():
+            draft.validate(event)
     return State(draft.record, draft.watch), draft.notes
 
 
@@ -146,7 +152,7 @@ class _Draft:
         if self.record.boot_id not in (None, boot_id):
             self.cure(Need.REBOOT, "the node has rebooted")
             self.write(xid_counts={}, last_xid=None, log_position=-1, unpaired={})
-            self.write(ecc_errors=0, remap_pending=False, failed_repairs=())
+            self.write(ecc_errors=0, remap_pending=False, failed_repairs=(), validations={})
             self.watch = Watch()
         self.write(boot_id=boot_id)
 
@@ -173,6 +179,20 @@ class _Draft:
         if len(self.record.failed_repairs) == REPAIR_ATTEMPTS:
             # The GPU was usable, and was only taken out to be reset.
             self.write(verdicts=_without(self.record.verdicts, rules.REMAP_DUE.key))
+
+    def validate(self, event: Validated) -> None:
+        key, result, found = validation_key(event.device), event.result, event.result.validation
+        standing = self.record.verdicts.get(key)
+        if found.outcome is Outcome.FAILED:
+            cause = f"it failed validation: {found.why}"
+            devices = (event.device,) if event.is_mig_device else ()
+            self.convict(Finding(key, VALIDATION, cause, Need.RESET, devices=devices))
+        elif standing and not standing.evidence:
+            if found.outcome is Outcome.PASSED:
+                self._set(replace(standing, evidence="it has passed validation"))
+            else:  # A check that could not run leaves the failure as it was.
+                result = replace(result, validation=Validation(Outcome.FAILED))
+        self.write(validations=self.record.validations | {event.device: result})
 
     def convict(self, finding: Finding) -> None:
         if not self._checks.upholds(finding):

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from gpulet.model.base import Value
 from gpulet.model.health import HealthRecord, Signals
+from gpulet.model.validation import Validation
+
+VALIDATION = "Validation"
 
 
 class Need(enum.StrEnum):
@@ -52,6 +55,15 @@ class Switch(enum.StrEnum):
     ANNOTATION = "annotation"
 
 
+class Result(Value, frozen=True):
+    driver_version: str
+    validation: Validation
+
+
+def validation_key(device: str) -> str:
+    return f"validation {device}"
+
+
 class Record(Value, frozen=True):
     """What is stored about one GPU. Its times are for people: no rule reads them."""
 
@@ -69,6 +81,8 @@ class Record(Value, frozen=True):
     unpaired: dict[int, int] = {}
     """By XID, how many more NVML has reported than the kernel's log; negative for fewer."""
     history: tuple[HealthRecord, ...] = ()
+    validations: dict[str, Result] = {}
+    """Those of this boot, by the UUID of the GPU or of a MIG device."""
 
 
 class Watch(Value, frozen=True):
@@ -153,5 +167,11 @@ class RepairFailed(Value, frozen=True):
     why: str
 
 
+class Validated(Value, frozen=True):
+    device: str
+    is_mig_device: bool
+    result: Result
+
+
 Probe = Answered | Silent | Unwatched
-Input = Xid | Probe | Booted | Switched | Cleared | RemapDue | WasReset | RepairFailed
+Input = Xid | Probe | Booted | Switched | Cleared | RemapDue | WasReset | RepairFailed | Validated

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from gpulet.config.settings import Settings
-from gpulet.policy.health.state import Finding, Need, Xid
+from gpulet.policy.health.state import VALIDATION, Finding, Need, Xid
 
 
 class Kind(enum.Enum):
@@ -79,13 +79,15 @@ class Checks:
     enabled: frozenset[str] = frozenset()
     skipped: tuple[str, ...] = ()
     """Entries that mean nothing. NVIDIA's plugin skips them too."""
+    validation: bool = True
 
     @classmethod
     def of(cls, settings: Settings) -> "Checks":
         disabled, bad_disabled = _entries(settings.disable_healthchecks)
         enabled, bad_enabled = _entries(settings.enable_healthchecks)
         enabled |= frozenset(map(str, settings.critical_xids))
-        return cls(settings.probation_seconds, disabled, enabled, (*bad_disabled, *bad_enabled))
+        skipped, validation = (*bad_disabled, *bad_enabled), settings.validation_enabled
+        return cls(settings.probation_seconds, disabled, enabled, skipped, validation)
 
     def judge(self, xid: Xid, *, has_recovery_action: bool) -> Finding | None:
         kind = KINDS.get(xid.code, Kind.UNKNOWN)
@@ -104,6 +106,8 @@ class Checks:
         return Finding(key, "Xid", describe(xid.code), need, xid=xid.code, devices=devices)
 
     def upholds(self, finding: Finding) -> bool:
+        if finding.reason == VALIDATION:
+            return self.validation
         if finding.xid is None:
             return "all" not in self.disabled or "all" in self.enabled
         return self._may_withdraw(finding.xid)

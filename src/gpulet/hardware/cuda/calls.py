@@ -1,0 +1,108 @@
+"""One check, call by call. Every argument is a ctypes value of the type that cuda.h gives it."""
+
+import array
+import contextlib
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from gpulet.hardware.cuda import kernel
+from gpulet.model.validation import Outcome, Validation
+
+COMPUTE_MODE_ATTRIBUTE = 20
+PROHIBITED_MODE = 2
+# ECC_UNCORRECTABLE, NVLINK_UNCORRECTABLE, CONTAINED.
+HARDWARE_ERRORS = {214, 220, 226}
+# These say nothing about the GPU.
+OBSTACLES = {
+    code: obstacle
+    for obstacle, codes in {
+        "there is too little free memory": (2,),
+        "the GPU is busy": (46, 216),
+        "its vGPU has no licence yet": (102,),
+        "the driver cannot compile the kernel": (209, 218, 221, 222, 223),
+        "CUDA cannot work in the agent's process": (34, 302, 303, 304, 800, 801, 803, 804, 805),
+        "the NVLink fabric is not ready": (802,),
+    }.items()
+    for code in codes
+}
+
+
+class Ended(Exception):
+    def __init__(self, validation: Validation) -> None:
+        self.validation = validation
+
+
+def validate(load: Callable[[str], Any], libraries: Sequence[str]) -> Validation:
+    """Checks the one visible device, and leaves the cleaning up to the process's exit."""
+    try:
+        cuda = _Cuda(load, libraries)
+        _enter_context(cuda)
+        seed = int.from_bytes(os.urandom(4))
+        words = _run_kernel(cuda, seed)
+    except Ended as end:
+        return end.validation
+    if wrong := sum(a != b for a, b in zip(words, kernel.expected(seed), strict=True)):
+        return Validation(Outcome.FAILED, f"it computed {wrong} of {kernel.WORDS} values wrongly")
+    return Validation(Outcome.PASSED)
+
+
+def _skipped(why: str) -> Ended:
+    return Ended(Validation(Outcome.SKIPPED, why))
+
+
+class _Cuda:
+    def __init__(self, load: Callable[[str], Any], libraries: Sequence[str]) -> None:
+        # libcuda asks for its helpers by SONAME, which a library that is loaded already answers to.
+        for helper in libraries[:-1]:
+            with contextlib.suppress(OSError):  # If it is needed, a call will say so.
+                load(helper)
+        try:
+            self._library = load(libraries[-1])
+        except OSError as error:
+            raise _skipped(f"libcuda cannot be loaded: {error}") from error
+
+    def __call__(self, symbol: str, *arguments: object) -> None:
+        if not hasattr(self._library, symbol):
+            raise _skipped(f"libcuda has no {symbol}")
+        if code := getattr(self._library, symbol)(*arguments):
+            error = f"{symbol} returned {self._name_of(code)}"
+            if code in OBSTACLES:
+                raise _skipped(f"{OBSTACLES[code]} ({error})")
+            raise Ended(Validation(Outcome.FAILED, error, in_doubt=code not in HARDWARE_ERRORS))
+
+    def _name_of(self, code: int) -> str:
+        name = c_char_p()
+        if hasattr(self._library, "cuGetErrorName"):
+            self._library.cuGetErrorName(c_int(code), byref(name))
+        return name.value.decode(errors="replace") if name.value else f"error {code}"
+
+
+def _enter_context(cuda: _Cuda) -> None:
+    device, mode, context = c_int(), c_int(), c_void_p()
+    cuda("cuInit", c_uint(0))
+    cuda("cuDeviceGet", byref(device), c_int(0))
+    cuda("cuDeviceGetAttribute", byref(mode), c_int(COMPUTE_MODE_ATTRIBUTE), device)
+    if mode.value:  # In an exclusive mode, this context would lock a pod out.
+        name = "prohibited" if mode.value == PROHIBITED_MODE else "exclusive"
+        raise _skipped(f"its compute mode is {name}")
+    cuda("cuDevicePrimaryCtxRetain", byref(context), device)
+    cuda("cuCtxSetCurrent", context)
+
+
+def _run_kernel(cuda: _Cuda, seed: int) -> "array.array[int]":
+    module, function, on_device, seed_value = c_void_p(), c_void_p(), c_uint64(), c_uint(seed)
+    on_host = (c_uint * kernel.WORDS)()
+    size = c_size_t(ctypes.sizeof(on_host))
+    cuda("cuModuleLoadData", byref(module), c_char_p(kernel.PTX))
+    cuda("cuModuleGetFunction", byref(function), module, c_char_p(kernel.NAME))
+    cuda("cuMemAlloc_v2", byref(on_device), size)
+    shape = map(c_uint, (kernel.BLOCKS, 1, 1, kernel.THREADS, 1, 1))
+    shared_bytes, stream, extra = c_uint(0), c_void_p(), c_void_p()
+    parameters = (c_void_p * 2)(ctypes.addressof(on_device), ctypes.addressof(seed_value))
+    cuda("cuLaunchKernel", function, *shape, shared_bytes, stream, parameters, extra)
+    cuda("cuCtxSynchronize")
+    cuda("cuMemcpyDtoH_v2", on_host, on_device, size)
+    return array.array("I", bytes(on_host))

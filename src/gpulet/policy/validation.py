@@ -1,0 +1,64 @@
+"""Which devices are to be validated, and what their results say together."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from gpulet.model.offers import Device, Offer
+from gpulet.model.validation import Outcome, Validation
+from gpulet.policy.health.state import Need, Record, State, validation_key
+
+
+class Standing(NamedTuple):
+    device: Device
+    validation: Validation
+    may_retry: bool = False
+
+
+def standings(
+    offers: Iterable[Offer], states: Mapping[str, State], driver_version: str
+) -> list[Standing]:
+    return [
+        _standing(device, states.get(device.gpu_uuid, State()).record, driver_version)
+        for offer in offers
+        for device in offer.devices
+    ]
+
+
+def due(all_standings: Iterable[Standing], *, retry: bool) -> list[Device]:
+    return [
+        each.device
+        for each in all_standings
+        if each.validation.outcome is Outcome.PENDING or (retry and each.may_retry)
+    ]
+
+
+def node_outcome(validations: Iterable[Validation]) -> Outcome:
+    outcomes = (each.outcome for each in validations)
+    return min(outcomes, key=list(Outcome).index, default=Outcome.SKIPPED)
+
+
+def resolve_doubt(failure: Validation, others: Iterable[Validation]) -> Validation:
+    """A crash, a hang or an odd error counts only where the check is known to work."""
+    if any(each.outcome is Outcome.PASSED for each in others):
+        return Validation(Outcome.FAILED, failure.why)
+    return Validation(Outcome.SKIPPED, f"the check works on no device here: {failure.why}")
+
+
+def _standing(device: Device, record: Record, driver_version: str) -> Standing:
+    verdict = record.verdicts.get(validation_key(device.uuid))
+    own_cause = verdict.finding.cause if verdict else None
+    obstacle = device.withheld if device.withheld != own_cause else None
+    is_free = not (obstacle or record.disabled)
+    stored = record.validations.get(device.uuid)
+    last = stored.validation if stored and stored.driver_version == driver_version else None
+
+    if verdict and not verdict.evidence:
+        may_retry = is_free and verdict.finding.need is not Need.HARDWARE
+        if last or not may_retry:
+            return Standing(device, Validation(Outcome.FAILED, own_cause), may_retry)
+    elif last and last.outcome is not Outcome.FAILED:  # Else it has been cleared or reset since.
+        return Standing(device, last)
+    if not is_free:
+        why = f"it is out of service: {obstacle or 'disabled'}"
+        return Standing(device, Validation(Outcome.SKIPPED, why))
+    return Standing(device, Validation(Outcome.PENDING))

@@ -1,0 +1,118 @@
+import asyncio
+import os
+import signal
+
+import pytest
+
+from gpulet.kubelet.stand_in import Admission
+from gpulet.sim.state import Fault
+from gpulet.store.validation import begin_round
+from tests.api_server import ApiServer
+from tests.support import booted, children_of, eventually, gpulet, healthy, serving, status_when
+
+NODE, TAINT = "nodes/gpu-1", {"key": "gpulet.io/not-ready", "effect": "NoSchedule"}
+
+
+async def settled(rig, **counts):
+    """The results, once there are so many of each outcome."""
+    wanted = sorted(outcome for outcome, count in counts.items() for _ in range(count))
+
+    def is_settled(status):
+        return sorted(each.outcome for each in status.validation.values()) == wanted
+
+    return (await status_when(rig, is_settled)).validation
+
+
+@pytest.fixture
+def server(tmp_path):
+    with ApiServer(tmp_path) as server:
+        allocatable = {"allocatable": {"nvidia.com/gpu": "4"}}
+        server.put(NODE, {"spec": {"taints": [TAINT]}, "status": allocatable})
+        yield server
+
+
+def in_cluster(server):
+    return ["--node-name", "gpu-1", "--kubeconfig", str(server.kubeconfig)]
+
+
+def annotation(server):
+    return server.get(NODE)["metadata"].get("annotations", {}).get("gpulet.io/validated")
+
+
+async def test_a_gpu_that_computes_wrongly_is_withheld_until_it_passes(rig, server):
+    booted(rig.state_dir, "t4x4")
+    assert gpulet("sim", "miscompute", 1, "--state-dir", rig.state_dir).returncode == 0
+    agent = rig.start_agent("--simulate", "t4x4", *in_cluster(server))
+    await eventually(lambda: not server.get(NODE)["spec"]["taints"])
+    assert annotation(server) == "550.163.01: failed"
+    await healthy(rig, 3)
+    cause = "it failed validation: it computed 1 of 8192 values wrongly"
+    assert cause in server.conditions(NODE)["GPUHealthy"]["message"]
+    await eventually(lambda: any(cause in event["message"] for event in server.events()))
+    text = gpulet("status", "--state-dir", rig.state_dir).stdout
+    assert "Validation: passed on 0, 2, 3" in text and "gpulet gpu clear 1" in text
+
+    agent.terminate()
+    await asyncio.to_thread(agent.wait)
+    rig.node.clear()
+    await serving(rig, "t4x4", 3, *in_cluster(server))
+    await settled(rig, passed=3, failed=1)
+    await asyncio.to_thread(gpulet, "gpu", "clear", 1, "--state-dir", rig.state_dir)
+    await eventually(lambda: annotation(server) == "550.163.01: passed")
+    await healthy(rig, 4)
+    assert rig.log().count("validation passed") == 4
+
+
+async def test_each_mig_device_is_checked_and_a_reboot_checks_again(rig):
+    rig.start_agent("--simulate", "a100-mig", "--mig-strategy=mixed")
+    status = await status_when(rig, lambda status: status.devices)
+    count = len(status.devices)
+    await settled(rig, passed=count)
+    whole = next(device.index for device in status.devices if not device.mig_profile)
+    rig.node.inject(whole, Fault.MISCOMPUTE)
+    rig.node.reboot()
+    await status_when(rig, lambda status: status.gpus[int(whole)].reason)
+
+
+async def test_a_gpu_in_use_is_skipped_and_served(rig):
+    node = booted(rig.state_dir, "t4x4")
+    for gpu in "0123":
+        node.inject(gpu, Fault.MISCOMPUTE)
+    node.add_process("1", os.getpid())
+    for gpu, mode in ((2, "EXCLUSIVE_PROCESS"), (3, "PROHIBITED")):
+        (node.root / f"state/compute-mode-{node.find_gpu(str(gpu))}").write_text(f"{mode}\n")
+    rig.kubelet.pods["job"] = Admission("nvidia.com/gpu", [node.find_gpu("0")], None)
+    rig.start_agent("--simulate", "t4x4")
+    assert [each.why for each in (await settled(rig, skipped=4)).values()] == [
+        "pod default/job holds it",
+        f"process {os.getpid()} is using it",
+        "its compute mode is exclusive",
+        "its compute mode is prohibited",
+    ]
+    await healthy(rig, 4)
+
+
+async def test_an_admission_ends_the_check_that_is_under_way(rig):
+    agent = await serving(rig, "h100x8", 8)
+    (worker,) = children_of(agent.pid)
+    (child,) = await eventually(lambda: set(children_of(agent.pid)) - {worker})
+    os.kill(child, signal.SIGSTOP)
+    await rig.kubelet.admit("job", 8)
+    await eventually(lambda: child not in children_of(agent.pid))
+    status = await status_when(rig, lambda status: status.validation["7"].outcome != "pending")
+    assert status.validation["7"].why == "pod default/job holds it"
+
+
+async def test_an_agent_that_keeps_dying_in_the_check_leaves_it_out(rig):
+    for _ in range(2):
+        begin_round(rig.state_dir)
+    await serving(rig, "t4x4", 4)
+    assert "memory limit" in (await settled(rig, skipped=4))["0"].why
+
+
+async def test_turned_off_it_holds_up_neither_the_taint_nor_an_upgrade(rig, server):
+    booted(rig.state_dir, "t4x4").inject("0", Fault.MISCOMPUTE)
+    await serving(rig, "t4x4", 4, "--validation-enabled=false", *in_cluster(server))
+    await eventually(lambda: not server.get(NODE)["spec"]["taints"])
+    assert annotation(server) == "550.163.01: skipped"
+    assert (await rig.status()).validation == {}
