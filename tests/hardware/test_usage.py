@@ -144,4 +144,9 @@ def test_a_pod_is_found_under_any_cgroup_layout(text):
 
 def test_a_static_pod_has_a_plain_uid_and_a_host_process_has_none():
     assert cgroups.owner(f"0::/kubepods/pod{'e' * 32}/{ID}\n") == ("e" * 32, ID)
-    assert cgroups.owner(f"0::/system.slice/docker-{ID}.scope\n") == (None, None)
+    assert cgroups.owner("0::/system.slice/docker.service\n") == (None, None)
+
+
+def test_a_cgroup_may_name_a_container_and_no_pod():
+    assert cgroups.owner(f"0::/system.slice/docker-{ID}.scope\n") == (None, ID)
+    assert cgroups.owner(f"4:memory:/docker/{OUTER}/k8s.io/{ID}\n0::/\n") == (None, ID)

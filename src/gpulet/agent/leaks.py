@@ -3,17 +3,22 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpulet.agent.containers import Containers
 from gpulet.agent.holders import Holders
 from gpulet.agent.machine import real_host
 from gpulet.agent.snapshot import Snapshot
 from gpulet.hardware import cgroups
+from gpulet.hardware.machine import Root
 from gpulet.hardware.monitor import Monitor
 from gpulet.hardware.programs import is_mps_server, process_file
-from gpulet.kubelet.pod_logs import POD_LOGS, pod_names
+from gpulet.kubelet.pod_logs import CONTAINER_LOGS, POD_LOGS, pod_names, pod_uid_of
 from gpulet.model.cluster import Event, PodName
 from gpulet.model.status import Leak
+from gpulet.model.usage import Usage
 from gpulet.policy.leaks import runtime_leak, trespasses
 
 log = logging.getLogger(__name__)
@@ -54,11 +59,12 @@ class LeakWatch:
         now = self._snapshot()
         if not now.inventory.gpus:
             return []
-        usage = await self._monitor.read_usage(())
-        names = pod_names(real_host(now.settings).names_in(POD_LOGS))
+        host, readings = real_host(now.settings), await self._monitor.read_usage(())
+        usage = {uuid: _with_pods(each, host) for uuid, each in readings.items()}
+        names = pod_names(host.names_in(POD_LOGS))
         names |= self._containers.pod_names
         machine, observers = now.situation.machine, now.settings.observer_namespaces
-        own_pod, _ = cgroups.owner(process_file(machine, "self", "cgroup"))
+        own_pod = _pod_uid(*cgroups.owner(process_file(machine, "self", "cgroup")), host)
         found = {
             trespass
             for trespass, process in trespasses(
@@ -78,3 +84,18 @@ class LeakWatch:
                 if leak.namespace and leak.pod:
                     pod = PodName(leak.namespace, leak.pod)
                     self._record(Event(REASONS[leak.kind], leak.message, pod=pod))
+
+
+def _with_pods(usage: Usage, host: Root) -> Usage:
+    processes = (
+        replace(each, pod_uid=_pod_uid(each.pod_uid, each.container_id, host))
+        for each in usage.processes or ()
+    )
+    return replace(usage, processes=tuple(processes))
+
+
+def _pod_uid(in_cgroup: str | None, container_id: str | None, host: Root) -> str | None:
+    """Where a cgroup names only the container, the kubelet's log files tell its pod."""
+    if not in_cgroup and container_id and (logs := host.inner(CONTAINER_LOGS)):
+        return pod_uid_of(container_id, Path(logs.seen_at))
+    return in_cgroup

@@ -5,8 +5,8 @@ import re
 from msgspec.structs import replace
 
 from gpulet.hardware.machine import Machine
+from gpulet.hardware.programs import process_file
 from gpulet.model.usage import Process, Usage
-from gpulet.system.files import read_if_present
 
 # systemd's driver writes a UID with underscores, and a static pod's is a plain hash. Seen from
 # another cgroup namespace, a path starts with `/..` and may lack `kubepods`.
@@ -21,18 +21,14 @@ def owner(cgroups: str) -> tuple[str | None, str | None]:
         if pods := list(POD.finditer(line)):
             container = CONTAINER.search(line, pods[-1].end())
             return pods[-1][1].replace("_", "-"), container[0] if container else None
-    return None, None
+    # A kubelet with `cgroupsPerQOS: false` makes no cgroups for pods.
+    containers = CONTAINER.findall(cgroups)
+    return None, containers[-1] if containers else None
 
 
 def with_owners(machine: Machine, usage: dict[str, Usage]) -> dict[str, Usage]:
-    # The host's procfs shows the host's processes even to a pod with its own PID namespace.
-    on_host = machine.host.seen("proc")
-
     def owned(process: Process) -> Process:
-        texts = (
-            read_if_present(f"{proc}/{process.pid}/cgroup") for proc in (on_host, machine.proc)
-        )
-        pod_uid, container_id = owner(next(filter(None, texts), ""))
+        pod_uid, container_id = owner(process_file(machine, process.pid, "cgroup"))
         return replace(process, pod_uid=pod_uid, container_id=container_id)
 
     return {

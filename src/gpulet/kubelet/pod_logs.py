@@ -1,6 +1,8 @@
 """Names the node's pods and containers without the API server, from the kubelet's log files."""
 
+import contextlib
 from collections.abc import Iterable
+from pathlib import Path
 
 from gpulet.model.cluster import PodName
 
@@ -18,3 +20,11 @@ def container_ids(entries: Iterable[str], pod: PodName, container: str) -> list[
     """Of each of its runs, from the entries of `CONTAINER_LOGS`."""
     parts = (entry.removesuffix(".log").rpartition("-") for entry in entries)
     return [id_ for name, _, id_ in parts if name == f"{pod.name}_{pod.namespace}_{container}"]
+
+
+def pod_uid_of(container_id: str, container_logs: Path) -> str | None:
+    """Each entry of `CONTAINER_LOGS` is a link to a file under one of `POD_LOGS`."""
+    for link in container_logs.glob(f"*-{container_id}.log"):
+        with contextlib.suppress(OSError):
+            return next(iter(pod_names(link.readlink().parts)), None)
+    return None
