@@ -83,6 +83,16 @@ async def test_variable_that_is_set_twice_is_overruled_by_a_last_entry(rig, runt
     assert f"{last.key}={last.value}" == f"{VISIBLE}=void,="
 
 
+async def test_last_entry_never_names_a_device_that_nvidias_runtime_would_refuse(rig, runtime):
+    await serving(rig, "t4x4", 4)
+    connection = await runtime.accept()
+    record_allocation(rig, "GPU-that-the-driver-does-not-show")
+
+    last = (await connection.create(creation(ALL, ALL))).env[-1]
+
+    assert f"{last.key}={last.value}" == f"{VISIBLE}=void,="
+
+
 async def test_large_synchronize_then_reconnection(rig, runtime):
     await serving(rig, "t4x4", 4)
     pods = [api.PodSandbox(uid=str(n), name="p" * 200) for n in range(5000)]
@@ -123,19 +133,26 @@ async def test_status_says_that_there_is_no_socket(rig):
 async def test_event_goes_only_to_a_pod_whose_own_spec_asked(rig, runtime, tmp_path):
     with ApiServer(tmp_path) as server:
         server.put("nodes/gpu-1", {"metadata": {}})
-        for pod, env in {"by-image": [], "by-spec": [{"name": VISIBLE, "value": "all"}]}.items():
-            spec = {"initContainers": [{"name": "main", "env": env}]}
+        from_secret = {"envFrom": [{"secretRef": {"name": "settings"}}]}
+        containers = {
+            "by-image": from_secret,
+            "by-spec": {"env": [{"name": VISIBLE, "value": "all"}]},
+            "by-secret": from_secret,
+        }
+        for pod, fields in containers.items():
+            spec = {"initContainers": [{"name": "main", **fields}]}
             server.put(f"namespaces/default/pods/{pod}", {"metadata": {"uid": pod}, "spec": spec})
         await serving(rig, "t4x4", 4, "--node-name=gpu-1", f"--kubeconfig={server.kubeconfig}")
         connection = await runtime.accept()
 
         for pod in ("deleted", "by-image", "by-spec"):
             await connection.create(creation(ALL, pod=pod))
+        await connection.create(creation(ALL, f"{VISIBLE}=0", pod="by-secret"))
 
         def events():
             created = (body for verb, _, body in server.requests if verb == "create")
             return [body for body in created if body.get("reason") == "GPURequestCut"]
 
-        (event,) = await eventually(events)
-        assert event["involvedObject"]["name"] == "by-spec"
-        assert "observers.namespaces" in event["message"]
+        await eventually(lambda: len(events()) >= 2)
+        assert [event["involvedObject"]["name"] for event in events()] == ["by-spec", "by-secret"]
+        assert "observers.namespaces" in events()[0]["message"]

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import serving, status_when
+
 from .harness import GpuCounts, Pod, kubectl, run, wait_until, wrapped_containerd
-from .harness.pod import pod_manifest
+from .harness.pod import KUBELET_CHECKPOINT, pod_manifest
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("LAB_CONTAINERD") == "1.6", reason="containerd 1.6 has no NRI"
@@ -17,6 +19,8 @@ pytestmark = pytest.mark.skipif(
 CUDA = "libcuda.so.1"
 HOSTS, IMAGES = {CUDA: "loaded, CUDA 13000"}, {CUDA: "loaded, CUDA 14000"}
 ALL = {"NVIDIA_VISIBLE_DEVICES": "all"}
+SECRET = {"metadata": {"generateName": "settings-"}, "stringData": ALL}
+KUBELET_CONFIG = Path("/var/lib/kubelet/config.yaml")
 NO_NRI = "--nri-socket="
 HONOURS_REQUESTS = """
 accept-nvidia-visible-devices-envvar-when-unprivileged = true
@@ -68,13 +72,18 @@ def test_runtime_that_honours_requests_gives_only_what_was_allocated(cluster, st
         asking = cluster.create_pod(image="visible-devices-all", env=ALL)
         greedy = cluster.create_pod(image="visible-devices-all", env=ALL, gpus=2)
         legacy = cluster.create_pod(image="debian-12", env={"CUDA_VERSION": "8.0"})
+        secret = cluster.create({"apiVersion": "v1", "kind": "Secret", **SECRET})
+        by_secret = cluster.create_pod(
+            image="visible-devices-all", envFrom=[{"secretRef": {"name": secret}}]
+        )
         by_mount = create_pod_with_request_mount(cluster)
         notebook.restart_container()
 
-        for pod, count in {notebook: 0, asking: 0, legacy: 0, by_mount: 0, greedy: 2}.items():
+        counts = {notebook: 0, asking: 0, legacy: 0, by_secret: 0, by_mount: 0, greedy: 2}
+        for pod, count in counts.items():
             pod.wait_until_running()
             assert len(pod.gpu_nodes()) == count, pod
-        told = {asking.name, greedy.name, by_mount.name}
+        told = {asking.name, greedy.name, by_secret.name, by_mount.name}
         wait_until("each pod that asked is told", lambda: cut_events().keys() >= told)
         assert "NVIDIA_VISIBLE_DEVICES='all'" in cut_events()[asking.name]
         assert notebook.name not in cut_events()
@@ -170,3 +179,46 @@ def test_plugin_returns_after_containerd_restarts(cluster, start_agent):
 
     wait_until("NRI connects again", lambda: agent.log().count("NRI: connected") == 2)
     assert cluster.run_pod(image="own-libcuda", gpus=1).load_libraries(CUDA) == HOSTS
+
+
+@pytest.mark.anyio
+async def test_two_agents_adjust_one_container_without_a_conflict(cluster, start_agent, rig):
+    """A rolling update overlaps them for a second. A kubelet of its own keeps the second one on."""
+    connected(start_agent())
+    rig.kubelet.socket.with_name(KUBELET_CHECKPOINT.name).symlink_to(KUBELET_CHECKPOINT)
+    await serving(rig, "h100x8", 8, "--host-root=/")
+    await status_when(rig, lambda status: (status.nri or "").startswith("connected"))
+
+    env = ALL | {"LD_LIBRARY_PATH": "/mine"}
+    stranger = cluster.create_pod(image="own-libcuda", env=env)
+    holder = cluster.run_pod(image="own-libcuda", env=env, gpus=1)
+    stranger.wait_until_running()
+
+    assert holder.load_libraries(CUDA) == HOSTS and len(holder.gpu_nodes()) == 1
+    assert holder.environment()["LD_LIBRARY_PATH"] == "/mine:/usr/local/nvidia/lib64:/="
+    for pod in (holder, stranger):
+        assert pod.environment()["NVIDIA_VISIBLE_DEVICES"] == "void,="
+    assert (await rig.status()).nri.startswith("connected")
+
+
+@pytest.fixture
+def static_pod_folder(cluster, tmp_path):
+    config = KUBELET_CONFIG.read_text()
+    KUBELET_CONFIG.write_text(f"{config}staticPodPath: {tmp_path}\nfileCheckFrequency: 1s\n")
+    cluster.restart_kubelet()
+    yield tmp_path
+    KUBELET_CONFIG.write_text(config)
+    cluster.restart_kubelet()
+
+
+def test_static_pod_keeps_its_allocation_and_no_more(cluster, start_agent, static_pod_folder):
+    connected(start_agent())
+    cluster.wait_for_gpus(8)
+    manifest = pod_manifest(image="own-libcuda", gpus=2, env=ALL) | {"metadata": {"name": "static"}}
+    pod = Pod(f"static-{cluster.node_name}")
+
+    (static_pod_folder / "pod.json").write_text(json.dumps(manifest))
+
+    wait_until("its mirror pod is told of the cut", lambda: pod.name in cut_events())
+    pod.wait_until_running()
+    assert pod.load_libraries(CUDA) == HOSTS and len(pod.gpu_nodes()) == 2

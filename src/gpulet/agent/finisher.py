@@ -42,7 +42,7 @@ class Finisher:
         self._supplied: Snapshot | None = None
         self._supply = Supply()
         self._seen_nodes: dict[str, str] = {}
-        self._unreported = asyncio.Queue[tuple[PodName, str, tuple[Cut, ...]]](MAX_WAITING_REPORTS)
+        self._unreported = asyncio.Queue[tuple[Creation, tuple[Cut, ...]]](MAX_WAITING_REPORTS)
 
     def on_pod(self, uid: str, pod: PodName) -> None:
         self.pod_names.pop(uid, None)
@@ -62,7 +62,7 @@ class Finisher:
         adjustment = decide(creation.container, allocation, self._supply_at(now))
         if cuts := adjustment.cuts[:MAX_CUTS_REPORTED]:
             with contextlib.suppress(asyncio.QueueFull):
-                self._unreported.put_nowait((creation.pod, creation.name, cuts))
+                self._unreported.put_nowait((creation, cuts))
         return adjustment
 
     def device_number(self, host_path: str) -> int | None:
@@ -80,11 +80,13 @@ class Finisher:
         kubeconfig = self._snapshot().settings.kubeconfig
         api, notice = Api(kubeconfig) if has_credentials(kubeconfig) else None, Notice(log)
         while True:
-            pod, container, cuts = await self._unreported.get()
+            creation, cuts = await self._unreported.get()
+            pod, container, overridden = creation.pod, creation.name, creation.overridden
             for cut in cuts:
                 log.info("%s/%s, container %s: %s", pod.namespace, pod.name, container, cut.message)
             try:
-                for cut in await asked_by_spec(api, pod, container, cuts) if api else ():
+                asked = await asked_by_spec(api, pod, container, cuts, overridden) if api else ()
+                for cut in asked:
                     message = f"container {container}: {cut.message}; {ADVICE}"
                     self._record(Event("GPURequestCut", message, pod=pod))
             except ApiError as error:

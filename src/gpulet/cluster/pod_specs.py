@@ -18,6 +18,7 @@ class _Mount(msgspec.Struct):
 class _Container(msgspec.Struct):
     name: str
     env: list[_Variable] = []
+    envFrom: list[object] = []
     volumeMounts: list[_Mount] = []
 
 
@@ -36,8 +37,10 @@ class _Pod(msgspec.Struct):
     spec: _Spec
 
 
-async def asked_by_spec(api: Api, pod: PodName, container: str, cuts: tuple[Cut, ...]) -> list[Cut]:
-    """A variable from `envFrom` is not found, since that would take reading Secrets."""
+async def asked_by_spec(
+    api: Api, pod: PodName, container: str, cuts: tuple[Cut, ...], overridden: set[str]
+) -> list[Cut]:
+    """Without reading Secrets, `envFrom` shows only in the image's variables that it overrode."""
     path = api_path("namespaces", pod.namespace, "pods", pod.name)
     found = decode(await api.send(Request("GET", path)), _Pod)
     spec = found.spec
@@ -45,5 +48,6 @@ async def asked_by_spec(api: Api, pod: PodName, container: str, cuts: tuple[Cut,
     for each in (*spec.containers, *spec.initContainers, *spec.ephemeralContainers):
         if each.name == container:
             asked.update(("variable", variable.name) for variable in each.env)
+            asked.update(("variable", name) for name in overridden if each.envFrom)
             asked.update(("mount", mount.mountPath.lstrip("/")) for mount in each.volumeMounts)
     return [cut for cut in cuts if (cut.form, cut.key.lstrip("/")) in asked]

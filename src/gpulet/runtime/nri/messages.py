@@ -1,15 +1,19 @@
 """Translates between NRI's messages and gpulet's values."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 
 from gpulet.model.container import Adjustment, Container
 from gpulet.model.edits import Mount
+from gpulet.policy.container.cuda import LIBRARY_PATH
+from gpulet.policy.container.requests import NOTHING, VISIBLE_DEVICES
 from gpulet.runtime.nri import api_pb2 as api
 
 REMOVE = "-"
-# What starts a further entry in a variable's list, such that the entry "=" or "/=" does no harm.
-NEXT_ENTRY = {"LD_LIBRARY_PATH": ":/", "NVIDIA_VISIBLE_DEVICES": ","}
+# A variable's value, such that an "=" after it does no harm. "/=" is a folder that no image has.
+# NVIDIA's runtime ignores any list with void in it, and would fail on a device named "=".
+OPEN_ENDED = {LIBRARY_PATH: "{}:/", VISIBLE_DEVICES: f"{NOTHING},"}
 
 DeviceNumber = Callable[[str], int | None]
 """That of the character device at a path on the host."""
@@ -26,6 +30,12 @@ def read_container(container: api.Container) -> Container:
         },
         annotations=dict(container.annotations),
     )
+
+
+def set_twice(container: api.Container) -> set[str]:
+    """containerd lists a variable of the image again if the pod or the kubelet also sets it."""
+    counts = Counter(each.partition("=")[0] for each in container.env)
+    return {name for name, count in counts.items() if count > 1}
 
 
 def render(
@@ -62,12 +72,8 @@ def render(
 def _to_set(env: dict[str, str], container: api.Container) -> dict[str, str]:
     """Makes a value stick where the image and the pod both set the variable.
 
-    containerd then lists the name twice. NRI changes only the first, and the last one counts.
+    NRI's `AdjustEnv` changes or removes only the first entry with a name, and the last one counts.
     But it appends a name that is new to it, and `NAME=value,` is one: `NAME=value,=` comes last.
     """
-    repeated = (
-        name
-        for name in env
-        if name in NEXT_ENTRY and sum(each.startswith(f"{name}=") for each in container.env) > 1
-    )
-    return env | {f"{name}={env[name]}{NEXT_ENTRY[name]}": "" for name in repeated}
+    repeated = sorted(env.keys() & OPEN_ENDED.keys() & set_twice(container))
+    return env | {f"{name}={OPEN_ENDED[name].format(env[name])}": "" for name in repeated}

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from gpulet.model.cluster import PodName
 from gpulet.model.container import Adjustment, Container
 from gpulet.runtime.nri import api_pb2 as api
-from gpulet.runtime.nri.messages import read_container, render
+from gpulet.runtime.nri.messages import read_container, render, set_twice
 from gpulet.runtime.nri.wire import (
     REQUEST,
     RESPONSE,
@@ -43,6 +43,8 @@ class Creation(NamedTuple):
     handler: str
     name: str
     container: Container
+    overridden: set[str]
+    """The variables whose value cannot be the image's."""
 
 
 class Owner(Protocol):
@@ -126,7 +128,8 @@ class _Session:
         pod, container = request.pod, request.container
         name = PodName(pod.namespace, pod.name)
         self._owner.on_pod(pod.uid, name)
+        spec, overridden = read_container(container), set_twice(container)
         adjustment = self._owner.adjust(
-            Creation(name, pod.uid, pod.runtime_handler, container.name, read_container(container))
+            Creation(name, pod.uid, pod.runtime_handler, container.name, spec, overridden)
         )
         return render(adjustment, container, self._owner.device_number).SerializeToString()
