@@ -98,6 +98,7 @@ def test_other_calls_start_no_python(front, line):
         (["PATH=/bin", 'NOTE="NVIDIA_VISIBLE'], {}, False),
         (["NVIDIA_VISIBLE_DEVICES=void", "CUDA_VERSION=12.4"], {}, False),
         (["NVIDIA_VISIBLE_DEVICES="], {}, False),
+        (["NVIDIA_VISIBLE_DEVICES=void", "NVIDIA_VISIBLE_DEVICES=void,="], {}, False),
         (["NVIDIA_VISIBLE_DEVICES=none"], {}, True),
         (["NVIDIA_VISIBLE_DEVICES=void,0"], {}, True),
         (["NVIDIA_VISIBLE_DEVICES=void", "NVIDIA_VISIBLE_DEVICES=0"], {}, True),

@@ -208,6 +208,7 @@ def test_a_new_driver_is_used_at_once_and_a_missing_one_is_an_error(host):
     assert sources(host.start())["/usr/lib64/libcuda.so.1"].name == "libcuda.so.599.1.2"
     host.node.remove_driver()
     assert host.start() is None and "no NVIDIA driver" in host.logged()[1]
+    assert "point nvidia-container-cli.root in config.toml at it" in host.logged()[1]
 
 
 def test_a_new_mig_layout_is_used_at_once(tmp_path):

@@ -127,7 +127,7 @@ class DeviceNodes:
             try:
                 self._make(path, os.makedev(self._majors[module], minor), mode)
             except OSError as error:
-                cause = f"{error.strerror}; run the agent as root, with the host's /dev writable"
+                cause = f"{error.strerror}; run gpulet as root, with the host's /dev writable"
         node = self._existing(path)
         if node is None and needed and self._repair:
             raise NodeUnavailable(f"cannot create {self._root.host_path(path)}: {cause}")
@@ -172,7 +172,7 @@ class DeviceNodes:
             warn_once(
                 f"cannot write links in {host.host_path('dev/char')} ({error.strerror}), so a "
                 "reload of systemd takes the GPUs from running containers; "
-                "run the agent as root, with the host's /dev writable"
+                "run gpulet as root, with the host's /dev writable"
             )
 
     def _load_uvm(self) -> None:

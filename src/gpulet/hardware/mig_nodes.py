@@ -46,7 +46,7 @@ class MigNodes:
             if missing := [name for name in names if name not in minors]:
                 raise NodeUnavailable(
                     f"{self._minors_path} does not list {missing[0]}; "
-                    "run the agent in a privileged container that sees the host's driver in /proc"
+                    "run gpulet on the host, or in a privileged container that sees its /proc"
                 )
             found = (nodes.capability(minors[name]) for name in names)
             return replace(device, nodes=tuple(filter(None, found)))

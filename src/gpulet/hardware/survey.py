@@ -30,7 +30,7 @@ from gpulet.model.usage import Usage
 DRIVER_REMEDIES: dict[int, str] = {
     Return.DRIVER_NOT_LOADED: "load the nvidia kernel module",
     Return.VERSION_MISMATCH: "the kernel module and the libraries differ in version, so reboot",
-    Return.NO_PERMISSION: "run the agent as root, in a privileged container",
+    Return.NO_PERMISSION: "run gpulet as root, on the host or in a privileged container",
 }
 DRIVER_ERRORS = {Return.UNINITIALIZED, Return.DRIVER_NOT_LOADED, Return.VERSION_MISMATCH}
 

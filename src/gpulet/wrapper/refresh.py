@@ -1,8 +1,10 @@
 """Asks the driver what the node has, and notes what will tell when that is out of date."""
 
+import logging
 import os
 
 from gpulet.config.settings import Settings
+from gpulet.errors import GpuletError
 from gpulet.hardware.device_nodes import CAPS_DIR
 from gpulet.hardware.extras import IMEX_DIR
 from gpulet.hardware.machine import Machine
@@ -17,9 +19,13 @@ from gpulet.wrapper.discovery import discover, omissions
 KERNEL_TEXTS = ("sys/kernel/random/boot_id", "driver/nvidia/version", "devices")
 # These have a folder for each GPU, and for each MIG instance.
 KERNEL_TREES = ("driver/nvidia/gpus", "driver/nvidia/capabilities")
+# The wrapper takes no flags, so a remedy must name the key in its place.
+ROOT_FLAG, ROOT_KEY = "--nvidia-driver-root", "nvidia-container-cli.root in config.toml"
 
 
 def refresh_supply(config: Config, seen_by: str) -> Supply:
+    # Standard error becomes the container's, and the hardware's notices advise on pods.
+    logging.disable()
     settings = Settings(simulate=config.simulate, nvidia_driver_root=config.cli.root)
     machine = machine_for(settings, config.state_dir)
     # Read first, so that a change in the middle of the look is not missed.
@@ -28,7 +34,10 @@ def refresh_supply(config: Config, seen_by: str) -> Supply:
         [str(machine.proc / name) for name in KERNEL_TREES],
         [],
     )
-    inventory, mounts = discover(machine, config.state_dir)
+    try:
+        inventory, mounts = discover(machine, config.state_dir)
+    except GpuletError as error:
+        raise GpuletError(str(error).replace(ROOT_FLAG, ROOT_KEY)) from error
     supply = supply_of(inventory, mounts)
     # A GPU that did not answer may do so next time.
     if not omissions(inventory):
