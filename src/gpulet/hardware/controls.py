@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Iterator
 
 from gpulet.errors import GpuletError, suggest
-from gpulet.hardware.mig_names import split_device_name
 from gpulet.hardware.nvml.messages import Change, CreateMig, DestroyMig, SetMigMode
 from gpulet.model.hardware import Inventory, Mig, MigDevice, TimeSlice
+from gpulet.model.mig import split_device_name
 
 
 class Controls(abc.ABC):
@@ -46,7 +46,10 @@ class Controls(abc.ABC):
             earlier = {(each.gpu_instance_id, each.compute_instance_id) for each in mig.devices}
             for device in self._mig(gpu_uuid).devices:
                 place = (device.gpu_instance_id, device.compute_instance_id)
-                if device.start == start and place not in earlier:
+                if (device.start, device.compute_slices) == (
+                    start,
+                    slices,
+                ) and place not in earlier:
                     return device
             raise GpuletError("the driver made it, but does not list it")
 

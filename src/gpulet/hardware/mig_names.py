@@ -1,7 +1,5 @@
 """MIG profile names, as NVIDIA's plugin spells them."""
 
-import re
-
 MIB, GIB = 1 << 20, 1 << 30
 
 # The slices and the suffix of each NVML_GPU_INSTANCE_PROFILE constant. A constant means the same
@@ -34,13 +32,3 @@ def instance_name(kind: int, memory_bytes: int, gpu_memory_bytes: int) -> str:
     eighths = -(-8 * memory_bytes // gpu_memory_bytes)
     gpu_gib = -(-gpu_memory_bytes // GIB)
     return f"{slices}g.{(eighths * gpu_gib + 4) // 8}gb{suffix}"
-
-
-def device_name(instance: str, gpu_slices: int, compute_slices: int) -> str:
-    return instance if compute_slices == gpu_slices else f"{compute_slices}c.{instance}"
-
-
-def split_device_name(name: str) -> tuple[str, int | None]:
-    """The name of its GPU instance, and its compute slices if the name gives them."""
-    part = re.fullmatch(r"([1-9])c\.(.+)", name)
-    return (part[2], int(part[1])) if part else (name, None)

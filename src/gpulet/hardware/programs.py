@@ -15,7 +15,10 @@ def process_file(machine: Machine, pid: int | str, name: str) -> str:
     return next(filter(None, texts), "")
 
 
+def program_name(machine: Machine, pid: int | str) -> str:
+    return process_file(machine, pid, "cmdline").partition("\0")[0].rpartition("/")[2]
+
+
 def is_mps_server(machine: Machine, pid: int) -> bool:
     """It works on behalf of its clients, from a pod that holds no GPU."""
-    command = process_file(machine, pid, "cmdline")
-    return command.partition("\0")[0].rpartition("/")[2] == MPS_SERVER
+    return program_name(machine, pid) == MPS_SERVER

@@ -6,7 +6,7 @@ import itertools
 from msgspec.structs import replace
 
 from gpulet.errors import InputError, suggest
-from gpulet.hardware.mig_names import split_device_name
+from gpulet.model.mig import has_part, split_device_name
 from gpulet.sim.mig_models import known_profiles
 from gpulet.sim.profile import ComputeInstance, GpuInstance, GpuProfile, InstanceProfile, Profile
 from gpulet.sim.state import MigState, new_device
@@ -91,7 +91,7 @@ def _group(state: MigState, names: list[str]) -> dict[str, list[Parts]]:
         instance_name, part = split_device_name(name)
         profile = _profile_named(state, instance_name)
         slices = part or profile.slices
-        if not profile.has_part(slices):
+        if not has_part(profile.slices, slices):
             raise InputError(f"{profile.name} has no part of {slices} slices; change {name}")
         groups = wanted.setdefault(profile.name, [])
         if roomy := [parts for parts in groups if sum(parts) + slices <= profile.slices]:

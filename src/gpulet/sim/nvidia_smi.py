@@ -6,7 +6,7 @@ from shlex import quote
 
 from gpulet.hardware.device_nodes import CAPS_DIR
 from gpulet.hardware.driver import wsl
-from gpulet.hardware.mig_names import device_name
+from gpulet.model.mig import device_name
 from gpulet.sim.capabilities import capability_minors
 from gpulet.sim.profile import DriverProfile
 from gpulet.sim.state import PYTHON_FILE, STATE_FILE, MigState, NodeState

@@ -53,7 +53,6 @@ HostText = Annotated[str, _like("550.54.16 or r550_00, in 10 characters at most"
 
 COMPUTE_CLASS = 0x030200
 INSTANCES_PER_GPU = 15
-LARGEST_PART = 4
 
 
 class Data(Value, frozen=True, omit_defaults=True):
@@ -103,10 +102,6 @@ class InstanceProfile(Data, frozen=True):
     @property
     def slices(self) -> int:
         return PROFILE_KINDS[self.kind][0]
-
-    def has_part(self, slices: int) -> bool:
-        """Whether one can hold a compute instance of this size."""
-        return slices == self.slices or slices <= min(self.slices, LARGEST_PART)
 
 
 class ComputeInstance(Data, frozen=True):

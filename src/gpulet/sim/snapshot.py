@@ -1,7 +1,13 @@
 """Turns what was read from a node into a profile that replays it."""
 
-from gpulet.hardware.mig_names import MIB, PROFILE_KINDS, split_device_name
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gpulet.hardware.mig_names import MIB, PROFILE_KINDS
 from gpulet.model.hardware import Driver, Gpu, Link, Mig, VgpuGuest
+from gpulet.model.mig import split_device_name
+from gpulet.sim import identity
 from gpulet.sim.mig_models import known_profiles
 from gpulet.sim.profile import (
     COMPUTE_CLASS,
@@ -14,6 +20,9 @@ from gpulet.sim.profile import (
     Profile,
     VgpuHost,
 )
+from gpulet.sim.state import MigState
+
+T = TypeVar("T")
 
 
 def profile_of(driver: Driver, gpus: list[Gpu], vgpu: VgpuGuest | None = None) -> Profile:
@@ -40,7 +49,7 @@ def profile_of(driver: Driver, gpus: list[Gpu], vgpu: VgpuGuest | None = None) -
 def _gpu_profile(gpu: Gpu, gpus: list[Gpu]) -> GpuProfile:
     links = [gpu.links.get(peer.uuid, Link()) for peer in gpus]
     pcie, nvlinks = tuple(link.pcie for link in links), tuple(link.nvlinks for link in links)
-    return GpuProfile(
+    profile = GpuProfile(
         uuid=gpu.uuid,
         model=gpu.model,
         minor=gpu.minor,
@@ -57,16 +66,26 @@ def _gpu_profile(gpu: Gpu, gpus: list[Gpu]) -> GpuProfile:
         mig_profiles=_unknown_profiles(gpu, gpu.mig) if gpu.mig else None,
         addressing_mode=gpu.addressing_mode,
         pci_subsystem_id=gpu.pci_subsystem_id,
-        brand=gpu.brand,
-        pci_device_id=gpu.pci_device_id,
-        pcie_root=gpu.pcie_root,
     )
+    usual_root = gpu.pci_address and identity.pcie_root(profile, gpu.pci_address)
+    return replace(
+        profile,
+        brand=_unless_usual(gpu.brand, identity.brand(profile)),
+        pci_device_id=_unless_usual(gpu.pci_device_id, identity.pci_device_id(profile)),
+        pcie_root=_unless_usual(gpu.pcie_root, usual_root),
+    )
+
+
+def _unless_usual(value: T, usual: object) -> T | None:
+    """A snapshot leaves out what the simulator would make up."""
+    return None if value == usual else value
 
 
 def _instances(mig: Mig) -> tuple[GpuInstance, ...]:
     """Those with devices come first, in their devices' order."""
     places = {d.gpu_instance_id: (split_device_name(d.profile)[0], d.start) for d in mig.devices}
     places |= {instance.id: (instance.profile, instance.start) for instance in mig.instances}
+    state = MigState(_profiles(mig))
     return tuple(
         GpuInstance(
             name,
@@ -76,7 +95,7 @@ def _instances(mig: Mig) -> tuple[GpuInstance, ...]:
                 for device in mig.devices
                 if device.gpu_instance_id == id_
             ),
-            start,
+            _unless_usual(start, state.start_of(GpuInstance(name, id_))),
         )
         for id_, (name, start) in places.items()
     )
@@ -87,6 +106,10 @@ def _unknown_profiles(gpu: Gpu, mig: Mig) -> tuple[InstanceProfile, ...] | None:
     known = known_profiles(gpu.model, gpu.memory_bytes)
     if known and {each.name for each in mig.profiles} <= {each.name for each in known}:
         return None
+    return _profiles(mig)
+
+
+def _profiles(mig: Mig) -> tuple[InstanceProfile, ...]:
     free_kinds = dict(PROFILE_KINDS)
     profiles = []
     for profile in sorted(mig.profiles, key=lambda each: each.memory_bytes):

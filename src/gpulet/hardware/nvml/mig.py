@@ -5,12 +5,13 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gpulet.hardware.mig_names import MIB, device_name
+from gpulet.hardware.mig_names import MIB
 from gpulet.hardware.nvml.library import OUT_OF_REACH, error_text, optional
 from gpulet.hardware.nvml.messages import Return
 from gpulet.hardware.nvml.mig_profiles import read_instances, read_profiles
 from gpulet.hardware.revisions import Remembered
 from gpulet.model.hardware import Mig, MigDevice, MigProfile
+from gpulet.model.mig import device_name
 
 ATTEMPTS = 3
 # The driver derives a UUID from a device's place, so one that was replaced between two polls

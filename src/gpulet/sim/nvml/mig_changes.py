@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpulet.hardware.nvml.messages import Return
+from gpulet.model.mig import has_part
 from gpulet.sim.nvml.calls import Handle, Refusal, number
 from gpulet.sim.nvml.mig import MigCalls
 from gpulet.sim.processes import running
@@ -37,7 +38,7 @@ class MigChangeCalls(MigCalls):
     def _compute_slices(self, handle: Any, kind: Any) -> int:
         mig, instance = self._instance(handle)
         slices = COMPUTE_SLICES.get(number(kind))
-        if slices is None or not mig.profile(instance.profile).has_part(slices):
+        if slices is None or not has_part(mig.profile(instance.profile).slices, slices):
             raise Refusal(Return.NOT_SUPPORTED)
         return slices
 
