@@ -1,0 +1,77 @@
+import asyncio
+import contextlib
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpulet.cli.output import to_json
+from gpulet.cluster.user_config import find_cluster
+from gpulet.doctor.reader import Reader
+from gpulet.errors import InputError
+from gpulet.migrate import live
+from gpulet.migrate.operator import OperatorDraft
+from gpulet.migrate.plugin import PluginDraft
+from gpulet.migrate.report import report, values_text
+from gpulet.migrate.source import Source, read_source
+from gpulet.migrate.steps import Tools, steps_for
+from gpulet.system.logs import printable
+
+NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+
+
+def run(call: Namespace) -> int:
+    reliance, unchecked = None, []
+    if call.file:
+        with _naming("standard input" if call.file == "-" else call.file):
+            path = Path("/dev/stdin" if call.file == "-" else call.file)
+            draft = _draft(_located(read_source(path, call.chart), call))
+    elif call.chart:
+        raise InputError("--chart says what a file of values is for; give that file")
+    elif access := find_cluster(call.kubeconfig_file, call.context):
+        reader = Reader(access.api, lambda *_: None)
+        with _naming("the cluster"):
+            draft, reliance = asyncio.run(_read_cluster(reader, call))
+        unchecked = reader.unchecked
+    else:
+        raise InputError("no kubeconfig was found; give a file, or --kubeconfig")
+
+    print(to_json(draft.values) if call.json else values_text(draft.values), end="", flush=True)
+    steps = steps_for(draft, Tools(call.kubeconfig_file, call.context))
+    print(*report(draft, reliance, unchecked, steps), sep="\n", file=sys.stderr)
+    return 1 if draft.problems or unchecked else 0
+
+
+async def _read_cluster(
+    reader: Reader, call: Namespace
+) -> tuple[OperatorDraft | PluginDraft, live.Reliance | None]:
+    source = _located(await live.find_source(reader), call)
+    source = await live.with_config_maps(reader, source, _draft(source).copies)
+    return _draft(source), await live.find_reliance(reader, source)
+
+
+def _draft(source: Source) -> OperatorDraft | PluginDraft:
+    return OperatorDraft(source) if source.kind.is_operator else PluginDraft(source)
+
+
+def _located(source: Source, call: Namespace) -> Source:
+    """Settles NVIDIA's namespace, and says what the input was taken for."""
+    known = call.nvidia_namespace or source.namespace
+    namespace = known or ("gpu-operator" if source.kind.is_operator else "nvidia-device-plugin")
+    if not NAMESPACE.fullmatch(namespace):
+        raise InputError(f"{namespace!r} cannot be a namespace; give NVIDIA's with -n")
+    name = f", {source.name}" if source.name else ""
+    where = f"is {namespace}" if known else f"is taken to be {namespace}; -n names another"
+    print(printable(f"Read {source.kind}{name}. Its namespace {where}."), file=sys.stderr)
+    return replace(source, namespace=namespace)
+
+
+@contextlib.contextmanager
+def _naming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error

@@ -1,0 +1,166 @@
+"""Values for gpulet's chart as they are put together, with all that has to be said about them."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gpulet.config.file import read_config_file
+from gpulet.config.options import Option
+from gpulet.config.settings import OPTIONS
+from gpulet.errors import InputError, suggest
+from gpulet.migrate.source import Object, Source, read_as_file
+from gpulet.model.cluster_policy import Files, Remark
+from gpulet.policy.cluster_policy import put
+
+# The settings that the chart has a value for. Any other goes into its env.
+CHART_KEYS = {
+    "default_config": "config.default",
+    "device_discovery_strategy": "deviceDiscoveryStrategy",
+    "device_id_strategy": "deviceIDStrategy",
+    "device_list_strategy": "deviceListStrategy",
+    "fail_on_init_error": "failOnInitError",
+    "fallback_strategies": "config.fallbackStrategies",
+    "gdrcopy_enabled": "gdrcopyEnabled",
+    "gds_enabled": "gdsEnabled",
+    "mig_strategy": "migStrategy",
+    "mofed_enabled": "mofedEnabled",
+    "mps_root": "mps.root",
+    "no_timestamp": "gfd.noTimestamp",
+    "nvidia_dev_root": "nvidiaDevRoot",
+    "nvidia_driver_root": "nvidiaDriverRoot",
+    "pass_device_specs": "compatWithCPUManager",
+}
+FILE_NAME = re.compile(r"[-_a-zA-Z0-9][-._a-zA-Z0-9]*")
+NEED_NVIDIA_RUNTIME = {"envvar", "volume-mounts"}
+
+
+@dataclass
+class Draft:
+    source: Source
+    values: Object = field(default_factory=dict)
+    settings: Object = field(default_factory=dict)
+    """Those of the agent's that the values set, by name."""
+    file_settings: list[Object] | None = field(default_factory=list)
+    """The same for each config file. `None` if the files were not seen."""
+    differences: list[Remark] = field(default_factory=list)
+    problems: list[Remark] = field(default_factory=list)
+    """What the agent would refuse."""
+    copies: list[str] = field(default_factory=list)
+    """NVIDIA's ConfigMaps that the values name. A pod mounts only those of its own namespace."""
+
+    def differ(self, what: str, reason: str) -> None:
+        self.differences.append(Remark(what, reason))
+
+    def set(self, name: str, value: object) -> None:
+        """Gives a setting to the agent in a way that beats its config files."""
+        self.settings[name] = value
+        if key := CHART_KEYS.get(name):
+            if name.endswith("_root") and not str(value).startswith("/"):
+                raise InputError(f"{key}: the path must start with /")
+            put(self.values, key, list(value) if isinstance(value, tuple) else value)
+        elif variables := OPTIONS[name].variables:
+            entry = {"name": variables[0], "value": _as_text(value)}
+            self.values.setdefault("env", []).append(entry)
+        else:
+            self.values.setdefault("args", []).append(f"{OPTIONS[name].flags[0]}={_as_text(value)}")
+
+    def anywhere(self, name: str) -> list[Any]:
+        """The values that a setting is known to have on some node."""
+        if name in self.settings:
+            return [self.settings[name]]
+        return [each[name] for each in self.file_settings or () if name in each]
+
+    @property
+    def needs_nvidia_runtime(self) -> bool:
+        strategies = self.anywhere("device_list_strategy")
+        return any(NEED_NVIDIA_RUNTIME.intersection(each) for each in strategies)
+
+    @property
+    def may_use_mps(self) -> bool:
+        is_unknown = self.file_settings is None
+        return is_unknown or any(each.mps.resources for each in self.anywhere("sharing"))
+
+    def carry_config_files(self, files: Files, default: str, default_field: str) -> None:
+        data = self._data(files)
+        if data is None:
+            self.file_settings = None
+            put(self.values, "config.name", files.name)
+            self.copies.append(files.name)
+            self.differ(
+                f"configmap/{files.name}",
+                "it was not read; try each of its files with `gpulet config check`, since the "
+                "agent refuses unknown keys and obeys some that NVIDIA's plugin overrides",
+            )
+        elif data:
+            if default and default not in data:
+                raise InputError(
+                    f"{default_field}: no file is {default!r}; {suggest(default, data)}"
+                )
+            put(self.values, "config.map", data)
+            checked = (self._check(name, text, read_config_file) for name, text in data.items())
+            self.file_settings = list(filter(None, checked))
+            self._remark_on_files()
+        if default and data != {}:
+            self.set("default_config", default)
+
+    def mount_file(
+        self, option: Option, files: Files, key: str, read: Callable[[Path], object]
+    ) -> None:
+        """Has the agent read a key of NVIDIA's ConfigMap from a copy of it."""
+        if not files.name:
+            return
+        if (data := self._data(files)) is not None:
+            if key in data:
+                self._check(key, data[key], read)
+            else:
+                self.problems.append(Remark(f"configmap/{files.name}", f"it has no key {key}"))
+        volume = option.name.replace("_", "-")
+        folder = f"/etc/gpulet/{volume}"
+        volumes = self.values.setdefault("extraVolumes", [])
+        volumes.append({"name": volume, "configMap": {"name": files.name}})
+        mounts = self.values.setdefault("extraVolumeMounts", [])
+        mounts.append({"name": volume, "mountPath": folder, "readOnly": True})
+        self.set(option.name, f"{folder}/{key}")
+        self.copies.append(files.name)
+
+    def _data(self, files: Files) -> dict[str, str] | None:
+        data: Mapping[Any, Any] | None = files.data
+        if files.name and not data:
+            data = self.source.config_maps.get(files.name)
+        if data is None:
+            return None
+        for name in data:
+            if not FILE_NAME.fullmatch(str(name)):
+                raise InputError(f"{name!r} cannot name a config file; use letters, digits and -._")
+        return {
+            str(name): file if isinstance(file, str) else yaml.safe_dump(file, sort_keys=False)
+            for name, file in data.items()
+        }
+
+    def _check(self, name: str, text: str, read: Callable[[Path], Any]) -> Any:
+        try:
+            return read_as_file(text, read)
+        except InputError as error:
+            self.problems.append(Remark(f"the file {name}", str(error)))
+            return None
+
+    def _remark_on_files(self) -> None:
+        sharing = self.anywhere("sharing")
+        blocks = [block for each in sharing for block in (each.time_slicing, each.mps)]
+        if any(self.anywhere("resources")) or any(
+            entry.rename or entry.devices != "all" for block in blocks for entry in block.resources
+        ):
+            self.differ(
+                "resources, rename and devices in config files",
+                "NVIDIA's plugin ignores them and the agent obeys them, so resources can change",
+            )
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,103 @@
+"""Values for what NVIDIA's GPU operator was given: a ClusterPolicy, or the values of its chart."""
+
+from collections.abc import Iterator
+
+from gpulet.config.counters import read_counters
+from gpulet.config.settings import OPTIONS
+from gpulet.migrate.draft import Draft
+from gpulet.migrate.source import Object, Source
+from gpulet.model.cluster_policy import Files, Translation
+from gpulet.policy.cluster_policy import DRIVER_ROOT, put, translate
+from gpulet.policy.cluster_policy_fields import Fields
+
+BY_KEY = {option.key: option for option in OPTIONS.values()}
+STAYS = "NVIDIA's operator goes on running the driver"
+
+
+class OperatorDraft(Draft):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._fields = Fields(source.document)
+        translation = translate(source.document)
+        self.runs_driver = translation.driver is not None
+        self.runs_toolkit = self._fields.take("toolkit.enabled", bool, True)
+        self.values |= translation.chart_values
+        self._carry_files(translation)
+        self._carry_settings(translation.config)
+        self._account_for(translation)
+
+    def _carry_files(self, translation: Translation) -> None:
+        self.carry_config_files(
+            self._as_created("devicePlugin", translation.plugin_files),
+            translation.default_plugin_file,
+            "devicePlugin.config.default",
+        )
+        counters = self._as_created("dcgmExporter", translation.counters_files)
+        self.mount_file(OPTIONS["collectors"], counters, "dcgm-metrics.csv", read_counters)
+
+    def _as_created(self, part: str, files: Files) -> Files:
+        if files.data and not self._fields.take(f"{part}.config.create", bool, False):
+            self.differ(f"{part}.config.data", "without config.create, NVIDIA's chart ignores it")
+            return Files(files.name)
+        return files
+
+    def _carry_settings(self, config: Object) -> None:
+        has_files = self.file_settings != []
+        for key, value in _flat({key: part for key, part in config.items() if key != "version"}):
+            if key not in BY_KEY:
+                self.differ(key, "the agent has no such setting")
+            elif value != BY_KEY[key].default or (has_files and key.startswith("flags.")):
+                self.set(BY_KEY[key].name, value)
+        # NVIDIA's operator overrides these three, whatever a file says.
+        if self.runs_toolkit and (
+            self.file_settings is None or self.anywhere("device_list_strategy")
+        ):
+            self.set("device_list_strategy", ("native",))
+        if any(self.anywhere("fail_on_init_error")):
+            self.set("fail_on_init_error", False)
+        if self.runs_driver and self.anywhere("nvidia_driver_root"):
+            self.set("nvidia_driver_root", DRIVER_ROOT)
+
+    def _account_for(self, translation: Translation) -> None:
+        remarks = (*translation.contradictions, *translation.unhonoured)
+        # What gpulet's own operator could not do for the driver is no loss while NVIDIA's does it.
+        of_driver = ("driver.", "gds", "gdrcopy", "operator.use_ocp") if self.runs_driver else ()
+        self.differences += [each for each in remarks if not each.field.startswith(of_driver)]
+        if self.runs_driver:
+            self.differ(
+                "driver, gds, gdrcopy",
+                f"{STAYS}, with these settings, since replacing its pod would end every GPU "
+                "process. Its toolkit, validator and Node Feature Discovery stay with it",
+            )
+            self.set("observer_namespaces", (self.source.namespace,))
+        self.differ("nodes", "the agent runs on every Linux node, and idles on those with no GPU")
+        self.differ(
+            "metrics",
+            "they come from port 9400 of the agent's pod, not the host, behind the Service "
+            "gpulet-metrics; move scrape jobs and network policies that name dcgm-exporter",
+        )
+        if self._fields.take("dcgmExporter.serviceMonitor.enabled", bool, False):
+            self.differ(
+                "dcgmExporter.serviceMonitor",
+                "the install fails where the Prometheus operator is absent; turn it off there",
+            )
+        elif not self._fields.has("dcgmExporter.serviceMonitor.enabled"):
+            self.differ(
+                "dcgmExporter.serviceMonitor",
+                "NVIDIA's chart makes one by default; here set metrics.serviceMonitor.enabled",
+            )
+        if self.may_use_mps:
+            self.differ(
+                "MPS",
+                "the daemon changes hands too; drain a node that uses it before that, or an undo",
+            )
+        if self.needs_nvidia_runtime:
+            put(self.values, "runtimeClass.handler", "nvidia")
+
+
+def _flat(document: Object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in document.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, tuple(value) if isinstance(value, list) else value

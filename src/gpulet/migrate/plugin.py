@@ -1,0 +1,254 @@
+"""Values for what NVIDIA's device plugin was given: the values of its chart, or its DaemonSet."""
+
+import json
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any, Literal
+
+from gpulet.config.options import Option
+from gpulet.config.settings import IGNORED, OPTIONS
+from gpulet.doctor import stack
+from gpulet.doctor.objects import Container, PodSpec
+from gpulet.errors import InputError
+from gpulet.migrate.draft import CHART_KEYS, Draft
+from gpulet.migrate.source import Kind, Object, Source, as_workload, typed
+from gpulet.model.cluster_policy import Files
+from gpulet.policy.cluster_policy import BY_VARIABLE, HARMLESS_VARIABLES, OWN_PATHS, put
+from gpulet.policy.cluster_policy_fields import Fields
+
+MIGRATED_LABEL = "gpulet.io/migrated"
+NOT_MIGRATED = {"key": MIGRATED_LABEL, "operator": "DoesNotExist"}
+NFD_PREFIX = "feature.node.kubernetes.io/"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+TERMS = f"affinity.nodeAffinity.{REQUIRED}.nodeSelectorTerms"
+USUAL_TERMS = [
+    {"matchExpressions": [{"key": key, "operator": "In", "values": [value]}]}
+    for key, value in (
+        (f"{NFD_PREFIX}pci-10de.present", "true"),
+        (f"{NFD_PREFIX}cpu-model.vendor_id", "NVIDIA"),
+        ("nvidia.com/gpu.present", "true"),
+    )
+]
+BY_FLAG = {flag.lstrip("-"): option for option in OPTIONS.values() for flag in option.flags}
+GKE_PLUGIN = "nvidia-gpu-device-plugin"
+IN_ITS_POD = ("config_file", "config_file_srcdir", "container_driver_root", "kubelet_socket")
+# What both charts take alike: its type, and its place in a DaemonSet's spec.
+POD_VALUES: dict[str, tuple[Any, str]] = {
+    "nodeSelector": (dict[str, str], "template.spec.nodeSelector"),
+    "affinity": (Object, "template.spec.affinity"),
+    "tolerations": (list[Object], "template.spec.tolerations"),
+    "priorityClassName": (str, "template.spec.priorityClassName"),
+    "imagePullSecrets": (list[dict[Literal["name"], str]], "template.spec.imagePullSecrets"),
+    "podAnnotations": (dict[str, str], "template.metadata.annotations"),
+    "podSecurityContext": (Object, "template.spec.securityContext"),
+    "devicePlugin.enableHostNetwork": (bool, "template.spec.hostNetwork"),
+    "updateStrategy.type": (Literal["RollingUpdate", "OnDelete"], "updateStrategy.type"),
+    "updateStrategy.rollingUpdate": (
+        dict[Literal["maxUnavailable", "maxSurge"], str | int],
+        "updateStrategy.rollingUpdate",
+    ),
+}
+OWN_NAMES = "gpulet is a release of its own, beside NVIDIA's"
+NO_LABEL_POD = "the labels need no pod of their own, and no Node Feature Discovery"
+LEFT_OUT = {
+    "allowDefaultNamespace": "any namespace will do",
+    "cdi": IGNORED["cdi_feature_flags"].help,
+    "fullnameOverride": OWN_NAMES,
+    "gfd": NO_LABEL_POD,
+    "image": "the steps name gpulet's image",
+    "nameOverride": OWN_NAMES,
+    "namespaceOverride": OWN_NAMES,
+    "nfd": NO_LABEL_POD,
+    "resources": "the agent does more than the plugin, so it keeps its chart's",
+    "runtimeClassName": "the agent runs on the ordinary runtime",
+    "securityContext": "the agent is privileged",
+    "selectorLabelsOverride": OWN_NAMES,
+}
+
+
+class PluginDraft(Draft):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._fields = Fields(source.document)
+        self._given: set[str] = set()
+        self.node_terms: list[Object] = []
+        """The node affinity of NVIDIA's DaemonSet, as it is before the handover."""
+        if source.kind is Kind.DAEMON_SET:
+            self._read_daemon_set()
+        else:
+            self._read_values()
+        self._settle_placement()
+        self._account_for_the_rest()
+
+    def _read_values(self) -> None:
+        fields = self._fields
+        if not fields.take("devicePlugin.enabled", bool, True):
+            raise InputError("devicePlugin.enabled is false: this release has no plugin to replace")
+        files = Files(fields.take("config.name", str, ""), fields.take("config.map", Object, {}))
+        if files.name and files.data:
+            raise InputError("config.map and config.name are both set; keep one")
+        self.carry_config_files(files, fields.take("config.default", str, ""), "config.default")
+        for name, key in CHART_KEYS.items():
+            value = fields.take(key, str | bool | list[str], "")
+            if value not in ("", []) and name != "default_config":
+                text = ",".join(value) if isinstance(value, list) else str(value)
+                self._carry(OPTIONS[name], text, key)
+        for key, (kind, _) in POD_VALUES.items():
+            self._copy(key, kind, key)
+        self._copy("mps.enableHostNetwork", bool, "mps.enableHostNetwork")
+        if not fields.take("mps.enableHostPID", bool, True):
+            fields.refuse("mps.enableHostPID", "the MPS daemons run in the host's PID namespace")
+        for key, reason in LEFT_OUT.items():
+            fields.pass_over(key)
+            if _says_something(self.source.document.get(key)):
+                self.differ(key, reason)
+        self.differences += fields.unhonoured()
+        # Helm merges a mapping into the chart's default, and only a null removes that.
+        usual = [] if _is_nulled(self.source.document, TERMS) else USUAL_TERMS
+        self.node_terms = fields.take(TERMS, list[Object], usual)
+
+    def _read_daemon_set(self) -> None:
+        fields, spec = self._fields, as_workload(self.source.document).spec.template.spec
+        main = stack.main_container(spec)
+        assert main is not None
+        if GKE_PLUGIN in (main.name, *(PurePosixPath(word).name for word in main.command[:1])):
+            raise InputError(
+                "this is GKE's plugin, which only GKE can stop; see platforms/gke.yaml"
+            )
+        self._carry_mounted_files(spec, main)
+        given = dict(_variables(main))
+        for name in ("NODE_LABEL", "FALLBACK_STRATEGIES"):
+            given[name] = stack.setting(spec, name) or ""
+        # The first to give a setting wins, and a flag beats a variable.
+        for word, text in _flags(main):
+            self._carry_named(BY_FLAG.get(word.lstrip("-")), text, word)
+        for name, value in given.items():
+            if value is None:
+                self.differ(name, "its value comes from elsewhere; add it to the chart's env")
+            elif value:
+                self._carry_named(BY_VARIABLE.get(name), value, name)
+        for key, (kind, place) in POD_VALUES.items():
+            self._copy(place, kind, key)
+        self.node_terms = fields.take(f"template.spec.{TERMS}", list[Object], [])
+        self.differ(
+            "the pod's image, labels, resources, volumes, envFrom, runtime class and privileges",
+            "the agent has its chart's",
+        )
+
+    def _copy(self, place: str, kind: Any, key: str) -> None:
+        if value := self._fields.take(place, kind, None):
+            put(self.values, key, value)
+
+    def _carry_mounted_files(self, spec: PodSpec, main: Container) -> None:
+        name, default = stack.config_map_name(spec), stack.setting(spec, "DEFAULT_CONFIG")
+        if not name and (file := stack.setting(spec, "CONFIG_FILE")):
+            path = PurePosixPath(file)
+            places = (path, path.parent)
+            mounts = {m.name for m in main.volume_mounts if PurePosixPath(m.mount_path) in places}
+            maps = (v.config_map.name for v in spec.volumes if v.config_map and v.name in mounts)
+            name, default = next(maps, None), path.name
+            if not name:
+                self.differ(file, "no ConfigMap holds it; put its text into config.map")
+        if name:
+            self.carry_config_files(Files(name), default or "", "the plugin's default config")
+
+    def _carry_named(self, option: Option | None, text: str, given_as: str) -> None:
+        if option is None:
+            self.differ(given_as, "the agent has no such setting")
+        elif option.name in IGNORED:
+            self.differ(given_as, option.help)
+        elif option.name in IN_ITS_POD:
+            if not option.name.startswith("config_file"):
+                self.differ(given_as, OWN_PATHS)
+        elif option.name not in self._given and option.name not in self.settings:
+            self._given.add(option.name)
+            self._carry(option, text, given_as)
+
+    def _carry(self, option: Option, text: str, given_as: str) -> None:
+        value = option.parse(text, given_as)
+        beats_files = option.key and self.file_settings != []
+        if value != () and (value != option.default or beats_files):
+            self.set(option.name, value)
+
+    def _settle_placement(self) -> None:
+        self.node_terms = list(filter(None, map(_before_handover, self.node_terms)))
+        node_affinity = typed(self.values.get("affinity", {}).get("nodeAffinity") or {}, Object)
+        node_affinity.pop(REQUIRED, None)
+        if self.node_terms == USUAL_TERMS:
+            self.differ(
+                "nodes",
+                "without NVIDIA's usual affinity, which needs Node Feature Discovery, the agent "
+                "also runs on nodes with no GPU. With a driver root or failOnInitError it fails "
+                "there, so then give it a nodeSelector",
+            )
+        elif self.node_terms:
+            node_affinity[REQUIRED] = {"nodeSelectorTerms": self.node_terms}
+        affinity = self.values.pop("affinity", {}) | {"nodeAffinity": node_affinity}
+        if affinity := {key: part for key, part in affinity.items() if part}:
+            self.values["affinity"] = affinity
+        placement = json.dumps([affinity, self.values.get("nodeSelector")], default=str)
+        if NFD_PREFIX in placement or "nvidia.com/" in placement:
+            self.differ(
+                "affinity and nodeSelector",
+                "a new node gets no agent until it has those labels; if Node Feature Discovery "
+                "sets them, keep it, or remove them from the values",
+            )
+
+    def _account_for_the_rest(self) -> None:
+        if self.needs_nvidia_runtime:
+            put(self.values, "runtimeClass.handler", "nvidia")
+            self.differ(
+                "deviceListStrategy",
+                "it is kept, so nodes still need NVIDIA's runtime; with native they do not",
+            )
+        elif not self.anywhere("device_list_strategy"):
+            self.differ(
+                "deviceListStrategy", "it is native, not envvar: no runtime of NVIDIA's is needed"
+            )
+        if "imagePullSecrets" in self.values:
+            self.differ("imagePullSecrets", "create them in gpulet's namespace too")
+        if self.values.get("devicePlugin", {}).get("enableHostNetwork"):
+            self.differ(
+                "host network",
+                "the agent takes the host's port 9400; if dcgm-exporter has it, set metrics.port",
+            )
+        self.differ(
+            "metrics", "the agent serves dcgm-exporter's series too; scrape only one of them"
+        )
+        if self.may_use_mps:
+            self.differ("MPS", "NVIDIA's daemon serves until the last step, which ends its clients")
+
+
+def _before_handover(term: Object) -> Object:
+    """The DaemonSet may have been read halfway through one."""
+    given = typed(term.get("matchExpressions") or [], list[Object])
+    term = term | {"matchExpressions": [each for each in given if each != NOT_MIGRATED]}
+    return {key: part for key, part in term.items() if part}
+
+
+def _is_nulled(values: Object, path: str) -> bool:
+    value: object = values
+    for key in path.split("."):
+        if isinstance(value, dict):
+            value = value.get(key, {})
+    return value is None
+
+
+def _says_something(value: object) -> bool:
+    return any(map(_says_something, value.values())) if isinstance(value, dict) else bool(value)
+
+
+def _variables(container: Container) -> Iterator[tuple[str, str | None]]:
+    for each in container.env:
+        if each.name not in (*HARMLESS_VARIABLES, "NVIDIA_MIG_MONITOR_DEVICES", "NODE_NAME"):
+            yield each.name, container.variable(each.name)
+
+
+def _flags(container: Container) -> Iterator[tuple[str, str]]:
+    words = [*container.command[1:], *container.args]
+    while words:
+        flag, equals, text = words.pop(0).partition("=")
+        option = BY_FLAG.get(flag.lstrip("-"))
+        if not equals and option:
+            text = "true" if option.type is bool or not words else words.pop(0)
+        yield flag, text

@@ -1,0 +1,196 @@
+"""What is being migrated, and how to tell that from a file."""
+
+import enum
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gpulet.config.documents import read_document, read_text
+from gpulet.doctor import stack
+from gpulet.doctor.objects import Workload
+from gpulet.doctor.wording import some
+from gpulet.errors import InputError
+from gpulet.model.base import Value
+
+Object = dict[str, Any]
+T = TypeVar("T")
+
+HELM_HEADING = re.compile(r"\A(USER-SUPPLIED|COMPUTED) VALUES:")
+RELEASE_ANNOTATION = "meta.helm.sh/release-name"
+
+
+class Kind(enum.StrEnum):
+    POLICY = "a ClusterPolicy"
+    OPERATOR_VALUES = "values of NVIDIA's GPU operator chart"
+    DAEMON_SET = "a DaemonSet of NVIDIA's device plugin"
+    PLUGIN_VALUES = "values of NVIDIA's device plugin chart"
+
+    @property
+    def is_operator(self) -> bool:
+        return self in (Kind.POLICY, Kind.OPERATOR_VALUES)
+
+
+CHARTS = {"operator": Kind.OPERATOR_VALUES, "plugin": Kind.PLUGIN_VALUES}
+# The keys that only one of the charts has.
+SIGNS = {
+    Kind.OPERATOR_VALUES: re.compile(
+        r"driver|toolkit|operator|mig|\w+Manager(?<!CPUManager)|dcgm(Exporter)?|daemonsets|"
+        r"validator|sandbox\w+|hostPaths|platform|psa|gds|gdrcopy|nodeStatusExporter|"
+        r"node-feature-discovery|devicePlugin\.(config|env|mps|version)|"
+        r"cdi\.(enabled|default|nriPluginEnabled)"
+    ),
+    Kind.PLUGIN_VALUES: re.compile(
+        r"config|\w+Strategy|\w+Enabled|nvidia\w+Root|failOnInitError|compatWithCPUManager|mps|"
+        r"image|affinity|nodeSelector|tolerations|resources|\w+ClassName|allowDefaultNamespace|"
+        r"securityContext|pod[A-Z]\w+|gfd\.(noTimestamp|sleepInterval)"
+    ),
+}
+
+
+class Source(Value, frozen=True):
+    kind: Kind
+    document: Object
+    """The values, or the object's spec."""
+    name: str = ""
+    namespace: str = ""
+    """Where NVIDIA's pods run. Empty if the input does not tell."""
+    release: str | None = None
+    """Helm's name for it: empty if that is unknown, and `None` if Helm did not install it."""
+    config_maps: dict[str, dict[str, str]] = {}
+
+
+class _Metadata(Value, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    annotations: dict[str, Any] | None = None
+    owner_references: tuple[Object, ...] = ()
+
+
+class _Status(Value, frozen=True):
+    namespace: str = ""
+    state: str = ""
+
+
+class Manifest(Value, frozen=True):
+    """Any Kubernetes object. In a list from the API server, a built-in one has no kind."""
+
+    api_version: str = ""
+    kind: str = ""
+    metadata: _Metadata = _Metadata()
+    spec: Object | None = None
+    status: _Status | None = None
+    data: dict[str, str] | None = None
+    items: tuple["Manifest", ...] | None = None
+
+    @property
+    def path(self) -> str:
+        return "/".join(filter(None, [self.metadata.namespace, self.metadata.name]))
+
+
+def read_source(path: Path, chart: str | None) -> Source:
+    text = HELM_HEADING.sub("", read_text(path))
+    document = read_as_file(text, lambda copy: read_document(copy, Object))
+    if "kind" in document and "apiVersion" in document:
+        top = typed(document, Manifest)
+        return from_manifests([top] if top.items is None else top.items)
+    if not document.keys().isdisjoint({"sharing", "flags", "mig-configs", "spec"}):
+        raise InputError(
+            "this is neither Helm values nor a whole object; give a ClusterPolicy with its "
+            "apiVersion and kind, or the values that name this config file"
+        )
+    kind = CHARTS[chart] if chart else _chart_of(document)
+    namespace = typed(document.get("namespaceOverride") or "", str)
+    return Source(kind, document, namespace=namespace, release="")
+
+
+def from_manifests(manifests: Sequence[Manifest]) -> Source:
+    """A policy goes before a DaemonSet, which would be its operator's."""
+    policies = list(filter(_is_policy, manifests))
+    found = policies or list(filter(_is_plugin, manifests))
+    if not found:
+        raise InputError(
+            "there is no clusterpolicies.nvidia.com object, and no DaemonSet of NVIDIA's plugin"
+        )
+    if len(found) > 1:
+        raise InputError(
+            f"there are several to migrate: {some([each.path for each in found], 8)}; "
+            "give one at a time, as `kubectl get -o yaml` prints it"
+        )
+    [one] = found
+    if any(owner.get("kind") == "ClusterPolicy" for owner in one.metadata.owner_references):
+        raise InputError(f"{one.path} is the GPU operator's; give its ClusterPolicy")
+    namespace = one.metadata.namespace or (one.status.namespace if one.status else "")
+    release = (one.metadata.annotations or {}).get(RELEASE_ANNOTATION)
+    return Source(
+        Kind.POLICY if policies else Kind.DAEMON_SET,
+        one.spec or {},
+        one.metadata.name,
+        namespace,
+        None if release is None else str(release),
+        {
+            each.metadata.name: each.data or {}
+            for each in manifests
+            if each.kind == "ConfigMap" and namespace in ("", each.metadata.namespace)
+        },
+    )
+
+
+def as_workload(spec: Object) -> Workload:
+    """Doctor's view of it, which expects the API server's form: no null, and numbers as text."""
+
+    def as_served(value: object) -> object:
+        if isinstance(value, dict):
+            unread = ("resources", "affinity", "tolerations")
+            given = ((key, item) for key, item in value.items() if key not in unread)
+            return {key: as_served(item) for key, item in given if item is not None}
+        return list(map(as_served, value)) if isinstance(value, list) else value
+
+    return typed({"metadata": {}, "spec": as_served(spec)}, Workload)
+
+
+def typed(value: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error).replace("`", "").replace(" - at $.", " at ")) from error
+
+
+def read_as_file(text: str, read: Callable[[Path], T]) -> T:
+    """Gives text to a reader of files. An error names no file, since only the caller can."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "text")
+        path.write_text(text)
+        try:
+            return read(path)
+        except InputError as error:
+            raise InputError(str(error).removeprefix(str(path)).lstrip(":, ")) from error
+
+
+def _is_policy(manifest: Manifest) -> bool:
+    """Kyverno has a kind of the same name, and NVIDIA's operator ignores all policies but one."""
+    is_nvidias = manifest.kind == "ClusterPolicy" and manifest.api_version.startswith("nvidia.com/")
+    return is_nvidias and not (manifest.status and manifest.status.state == "ignored")
+
+
+def _is_plugin(manifest: Manifest) -> bool:
+    if manifest.kind != "DaemonSet":
+        return False
+    return stack.role_in(as_workload(manifest.spec or {}).spec.template.spec) is stack.Role.PLUGIN
+
+
+def _chart_of(values: Object) -> Kind:
+    keys = list(values)
+    for section, part in values.items():
+        keys += [f"{section}.{key}" for key in part] if isinstance(part, dict) else []
+    signs = {kind: list(filter(sign.fullmatch, keys)) for kind, sign in SIGNS.items()}
+    of_operator, of_plugin = signs[Kind.OPERATOR_VALUES], signs[Kind.PLUGIN_VALUES]
+    if bool(of_operator) != bool(of_plugin):
+        return Kind.OPERATOR_VALUES if of_operator else Kind.PLUGIN_VALUES
+    why = "no key tells which of NVIDIA's charts these values are for"
+    if of_operator:
+        why = f"{of_operator[0]} is a key of the operator's chart, {of_plugin[0]} of the plugin's"
+    raise InputError(f"{why}; give --chart operator or --chart plugin")

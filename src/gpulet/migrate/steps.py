@@ -1,0 +1,269 @@
+"""The shell commands that hand a cluster over node by node, and take it back."""
+
+import json
+from dataclasses import dataclass
+from shlex import quote
+from typing import NamedTuple
+
+from gpulet.config.settings import OPTIONS
+from gpulet.migrate.draft import Draft
+from gpulet.migrate.operator import OperatorDraft
+from gpulet.migrate.plugin import MIGRATED_LABEL, NOT_MIGRATED, TERMS, PluginDraft
+from gpulet.migrate.source import Object
+from gpulet.model.findings import NODE_ANNOTATION
+from gpulet.model.validation import VALIDATED_ANNOTATION
+from gpulet.policy.cluster_policy import put
+from gpulet.policy.deploy_labels import NVML_ANNOTATION, PREFIX
+from gpulet.policy.health.report import CLEAR_ANNOTATION, DISABLE_ANNOTATION
+
+NAME = "gpulet"
+"""Of the release, and of its namespace."""
+VALUES_FILE = "gpulet-values.yaml"
+RELEASE = f"app.kubernetes.io/instance={NAME}"
+AGENT = (
+    f"--selector={RELEASE},app.kubernetes.io/component=agent --field-selector=spec.nodeName=$NODE"
+)
+CONDITION = OPTIONS["condition_type"].default
+ANNOTATIONS = (
+    NODE_ANNOTATION,
+    DISABLE_ANNOTATION,
+    CLEAR_ANNOTATION,
+    NVML_ANNOTATION,
+    VALIDATED_ANNOTATION,
+)
+PRIVILEGED = "pod-security.kubernetes.io/enforce=privileged"
+PATIENCE = "--timeout=10m"
+# The MIG manager goes first: it would set the others' labels back to true.
+OPERANDS = "mig-manager device-plugin gpu-feature-discovery dcgm-exporter dcgm"
+VM_OPERANDS = "sandbox-device-plugin sandbox-validator vfio-manager"
+PARTS = ("devicePlugin", "gfd", "dcgmExporter", "dcgm", "migManager")
+VM_PARTS = ("sandboxDevicePlugin", "vfioManager")
+# NVIDIA's pods run only for true. The agent too would stop for false.
+HANDED_OVER = "gpulet"
+IDENTITY = (
+    "annotations",
+    "creationTimestamp",
+    "labels",
+    "ownerReferences",
+    "resourceVersion",
+    "uid",
+)
+
+
+class Step(NamedTuple):
+    text: str
+    commands: list[str]
+
+
+class Steps(NamedTuple):
+    variables: dict[str, str]
+    """Those that the commands need, and what each holds."""
+    handover: list[Step]
+    undo: list[Step]
+    finish: list[Step]
+
+
+@dataclass(frozen=True)
+class Tools:
+    """How the commands reach the cluster that the user named."""
+
+    kubeconfig: str | None = None
+    context: str | None = None
+
+    def call(self, program: str, context_flag: str) -> str:
+        given = {"--kubeconfig": self.kubeconfig, context_flag: self.context}
+        flags = (quote(f"{flag}={value}") for flag, value in given.items() if value)
+        return " ".join([program, *flags])
+
+
+def steps_for(draft: OperatorDraft | PluginDraft, tools: Tools) -> Steps:
+    writer = _Writer(draft, tools)
+    return (
+        writer.for_operator(draft) if isinstance(draft, OperatorDraft) else writer.for_plugin(draft)
+    )
+
+
+class _Writer:
+    def __init__(self, draft: Draft, tools: Tools) -> None:
+        self._draft, self._source = draft, draft.source
+        self._kubectl = tools.call("kubectl", "--context")
+        self._helm = tools.call("helm", "--kube-context")
+        self._ours = f"{self._kubectl} -n {NAME}"
+        self._theirs = f"{self._kubectl} -n {quote(self._source.namespace)}"
+        self._variables = {
+            "CHART": "the path of gpulet's chart",
+            "IMAGE": "the repository of gpulet's image",
+            "NODE": "one GPU node at a time",
+        }
+
+    def for_plugin(self, draft: PluginDraft) -> Steps:
+        name = quote(self._source.name) if self._source.name else self._ask("DAEMONSET")
+        narrowed = [
+            term | {"matchExpressions": [*term.get("matchExpressions", ()), NOT_MIGRATED]}
+            for term in draft.node_terms or [{}]
+        ]
+
+        def place(terms: list[Object]) -> str:
+            patch: Object = {}
+            key = TERMS if terms else TERMS.rpartition(".")[0]
+            put(patch, f"spec.template.spec.{key}", terms or None)
+            return f"{self._theirs} patch daemonset {name} {_merge(patch)}"
+
+        narrow = Step(
+            "Let a label keep NVIDIA's plugin off a node. This restarts the plugin, and no other "
+            "pod. Pause whatever would undo it, such as Argo CD or Flux.",
+            [place(narrowed)],
+        )
+        mps = "Drain the nodes that use MPS, since NVIDIA's daemon ends here. " * draft.may_use_mps
+        return Steps(
+            self._variables,
+            [self._install("--set mps.enabled=false"), narrow, self._hand_over()],
+            [self._take_back(), self._uninstall(place(draft.node_terms))],
+            [
+                Step(
+                    f"{mps}Remove NVIDIA's plugin, and let gpulet onto every node.",
+                    [self._remove(f"{self._theirs} delete daemonset {name}"), *self._widen()],
+                )
+            ],
+        )
+
+    def for_operator(self, draft: OperatorDraft) -> Steps:
+        has_vms = bool(draft.settings.get("workloads_enabled"))
+        operands = f"{OPERANDS} {VM_OPERANDS}" if has_vms else OPERANDS
+
+        def relabel(old: str, new: str) -> str:
+            key = f"{PREFIX}$part"
+            return (
+                f"for part in {operands}; do {self._kubectl} label nodes --overwrite "
+                f"--field-selector=metadata.name=$NODE --selector={key}={old} {key}={new}; done"
+            )
+
+        handover = [self._install(), self._hand_over(relabel("true", HANDED_OVER))]
+        undo = [self._take_back(relabel(HANDED_OVER, "true")), self._uninstall()]
+        policy = f"clusterpolicies.nvidia.com {quote(self._source.name or 'cluster-policy')}"
+        parts = PARTS + VM_PARTS if has_vms else PARTS
+        switch_off = {"spec": {part: {"enabled": False} for part in parts}}
+        finish = [
+            Step(
+                "Turn off the parts of NVIDIA's that gpulet replaces, and let gpulet onto every "
+                "node. Turn them off in the operator's Helm values too, if it has any.",
+                [f"{self._kubectl} patch {policy} {_merge(switch_off)}", *self._widen()],
+            )
+        ]
+        if not draft.runs_driver:
+            finish += self._retire_operator(draft, policy)
+        return Steps(self._variables, handover, undo, finish)
+
+    def _retire_operator(self, draft: OperatorDraft, policy: str) -> list[Step]:
+        """The policy owns the RuntimeClass, and its toolkit's pod the handler behind it."""
+        name = quote(draft.values.get("runtimeClass", {}).get("name", "nvidia"))
+        swap = Step(
+            "Stop NVIDIA's operator, which would restore its RuntimeClass, and make that anew.",
+            [
+                f"{self._theirs} scale deployment gpu-operator --replicas=0",
+                f"{self._kubectl} delete runtimeclass {name} --ignore-not-found",
+                self._release("upgrade"),
+            ],
+        )
+        text = "Remove NVIDIA's operator."
+        if draft.runs_toolkit:
+            text = (
+                "Wait until every pod that has a GPU from NVIDIA's plugin, or named its "
+                "RuntimeClass, has been replaced. Then remove NVIDIA's operator. As its toolkit "
+                "leaves, it reverts each node's runtime config and restarts the runtime, after "
+                "which those pods could not restart a container."
+            )
+        return [swap, Step(text, [self._remove(f"{self._kubectl} delete {policy}")])]
+
+    def _install(self, *flags: str) -> Step:
+        values, label = self._draft.values, MIGRATED_LABEL.replace(".", r"\.")
+        flags += ("--set runtimeClass.create=false", f"--set-string 'nodeSelector.{label}=true'")
+        if "observer_namespaces" not in self._draft.settings:
+            # NVIDIA's remaining pods get their GPUs by the variable.
+            flag = f"{OPTIONS['observer_namespaces'].flags[0]}={self._source.namespace}"
+            flags += ("--set " + quote(f"args[{len(values.get('args', ()))}]={flag}"),)
+        anew = _merge({"metadata": dict.fromkeys(IDENTITY) | {"namespace": NAME}})
+        copies = [
+            f"{self._theirs} get configmap {quote(name)} -o json "
+            f"| {self._kubectl} patch --local -f - {anew} -o json | {self._ours} apply -f -"
+            for name in dict.fromkeys(self._draft.copies)
+        ]
+        return Step(
+            f"Save standard output as {VALUES_FILE}, and install gpulet, on no node yet. If the "
+            "chart's platforms folder has a file for your cluster, give that first, with -f.",
+            [
+                f"{self._kubectl} create namespace {NAME}",
+                f"{self._kubectl} label namespace {NAME} {PRIVILEGED}",
+                *copies,
+                self._release("install", *flags),
+            ],
+        )
+
+    def _hand_over(self, *stopping: str) -> Step:
+        return Step(
+            "For each node. Its pods keep running. If it is cordoned already, leave it so.",
+            [
+                f"{self._kubectl} cordon $NODE",
+                *stopping,
+                f"{self._kubectl} label node $NODE --overwrite {MIGRATED_LABEL}=true",
+                f"{self._kubectl} wait node $NODE --for=condition={CONDITION} {PATIENCE}",
+                f"{self._ours} wait pods {AGENT} --for=condition=Ready {PATIENCE}",
+                f"{self._kubectl} uncordon $NODE",
+            ],
+        )
+
+    def _take_back(self, *starting: str) -> Step:
+        annotations = " ".join(f"{key}-" for key in ANNOTATIONS)
+        condition = {"status": {"conditions": [{"type": CONDITION, "$patch": "delete"}]}}
+        return Step(
+            "For each node. Keep its /var/lib/gpulet while pods that gpulet served are there.",
+            [
+                f"{self._kubectl} cordon $NODE",
+                f"{self._kubectl} label node $NODE --overwrite {MIGRATED_LABEL}=false",
+                f"{self._ours} wait pods {AGENT} --for=delete {PATIENCE}",
+                f"{self._kubectl} annotate node $NODE {annotations}",
+                f"{self._kubectl} patch node $NODE --subresource=status -p {_json(condition)}",
+                f"{self._kubectl} label node $NODE {MIGRATED_LABEL}-",
+                *starting,
+                f"{self._kubectl} uncordon $NODE",
+            ],
+        )
+
+    def _uninstall(self, *restoring: str) -> Step:
+        return Step(
+            "Once no node is left, remove gpulet, with what an uninstall keeps.",
+            [
+                f"{self._helm} -n {NAME} uninstall {NAME}",
+                f"{self._ours} delete daemonsets,serviceaccounts --selector={RELEASE}",
+                *restoring,
+            ],
+        )
+
+    def _widen(self) -> list[str]:
+        return [
+            self._release("upgrade"),
+            f"{self._ours} rollout status daemonset {NAME}",
+        ]
+
+    def _release(self, verb: str, *flags: str) -> str:
+        given = f'{NAME} "$CHART" -f {VALUES_FILE} --set image.repository=$IMAGE'
+        return " ".join([f"{self._helm} -n {NAME} {verb} {given}", *flags])
+
+    def _remove(self, without_helm: str) -> str:
+        if (release := self._source.release) is None:
+            return without_helm
+        name = quote(release) if release else self._ask("RELEASE")
+        return f"{self._helm} -n {quote(self._source.namespace)} uninstall {name}"
+
+    def _ask(self, variable: str) -> str:
+        what = {"DAEMONSET": "the DaemonSet of NVIDIA's plugin", "RELEASE": "NVIDIA's Helm release"}
+        self._variables[variable] = f"the name of {what[variable]}"
+        return f"${variable}"
+
+
+def _json(value: Object) -> str:
+    return quote(json.dumps(value, separators=(",", ":"), default=str))
+
+
+def _merge(patch: Object) -> str:
+    return f"--type=merge -p {_json(patch)}"
