@@ -5,7 +5,7 @@ from typing import Literal
 
 from gpulet import DEFAULT_STATE_DIR
 from gpulet.config.options import Group, declare, options_of
-from gpulet.config.sections import Resources, Sharing
+from gpulet.config.sections import Resources, Selector, Sharing
 
 ListStrategy = Literal["native", "envvar", "volume-mounts", "cdi-annotations", "cdi-cri"]
 
@@ -13,6 +13,7 @@ AGENT = Group("agent")
 CONFIG = Group("config file")
 DRIVER = Group("driver")
 DEVICES = Group("devices")
+DRA = Group("Dynamic Resource Allocation")
 NODE = Group("node labels")
 HEALTH = Group("health")
 METRICS = Group("metrics")
@@ -100,6 +101,12 @@ class Settings:
     workloads_default: Literal["container", "vm-passthrough"] = DEVICES(
         "container", "The role of a node without that label.", "workloads.default",
         "GPULET_WORKLOADS_DEFAULT")
+
+    dra_devices: tuple[Selector, ...] = DRA(
+        (), "The GPUs to give to DRA instead of the device plugin: all, or indexes, UUIDs, PCI "
+        "addresses and models.", "dra.devices", "GPULET_DRA_DEVICES")
+    kubelet_registrar_directory_path: str | None = DRA(
+        None, "The kubelet's plugins_registry folder, if it is not beside pod-resources.")
 
     startup_taint: str = NODE(
         "gpulet.io/not-ready", "The key of the taint to lift once GPUs are allocatable.",

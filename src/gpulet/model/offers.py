@@ -93,6 +93,8 @@ class Plan(Value, frozen=True):
     """Parts of the config that have no effect on this node."""
     errors: tuple[str, ...] = ()
     """Parts of the config that cannot work on this node."""
+    dra: frozenset[str] = frozenset()
+    """The UUIDs of GPUs that the config gives to DRA. None of them is in an offer."""
 
 
 class Holding(Value, frozen=True):
@@ -104,6 +106,8 @@ class Holding(Value, frozen=True):
     pod: str | None = None
     container: str | None = None
     pod_uid: str | None = None
+    claim: str | None = None
+    """The ResourceClaim behind it. Then `resource` and `device_id` are a DRA driver and device."""
 
 
 class Terms(Value, frozen=True):

@@ -40,7 +40,8 @@ def build_plan(inventory: Inventory, settings: Settings) -> Plan:
             )
         )
     notes = (*listing.notes, *sharer.notes)
-    return Plan(tuple(offers), frozenset(listing.excluded), listing.invalid, notes, tuple(errors))
+    excluded, dra = frozenset(listing.excluded), frozenset(listing.dra)
+    return Plan(tuple(offers), excluded, listing.invalid, notes, tuple(errors), dra)
 
 
 def _link_scores(devices: list[Device], gpus: Mapping[str, Gpu]) -> tuple[tuple[int, ...], ...]:

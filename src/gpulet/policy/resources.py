@@ -1,6 +1,8 @@
 """Which devices a node has, and the resource that each belongs to, before any sharing."""
 
 import collections
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gpulet.config.sections import Rename, resource_name
@@ -10,6 +12,7 @@ from gpulet.model.offers import Device
 from gpulet.policy.selectors import matches, selects
 
 GPU_RESOURCE = "nvidia.com/gpu"
+DRA_DRIVER = "gpu.nvidia.com"
 
 # These platforms have one set of device nodes for all their GPUs, so they can only be given whole.
 # The values are the ID and the index.
@@ -20,20 +23,28 @@ WHOLE_PLATFORMS = {Platform.WSL2: ("all", "all"), Platform.TEGRA: ("tegra", "0")
 class Listing:
     devices: list[Device] = field(default_factory=list)
     excluded: set[str] = field(default_factory=set)
+    dra: set[str] = field(default_factory=set)
     invalid: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
 def list_devices(inventory: Inventory, settings: Settings) -> Listing:
     listing = Listing()
-    for selector in settings.resources.exclude:
-        selected = {gpu.uuid for gpu in inventory.gpus if selects(selector, gpu)}
-        listing.excluded |= selected
-        if not selected:
-            listing.notes.append(f"resources.exclude: {selector} matches no GPU on this node")
+
+    def selected(key: str, selectors: Iterable[int | str]) -> set[str]:
+        uuids: set[str] = set()
+        for selector in selectors:
+            uuids |= (found := {gpu.uuid for gpu in inventory.gpus if selects(selector, gpu)})
+            if not found:
+                listing.notes.append(f"{key}: {selector} matches no GPU on this node")
+        return uuids
+
+    listing.excluded = selected("resources.exclude", settings.resources.exclude)
     gpus = [gpu for gpu in inventory.gpus if gpu.uuid not in listing.excluded]
 
     if inventory.driver and (names := WHOLE_PLATFORMS.get(inventory.driver.platform)):
+        if settings.dra_devices:
+            listing.notes.append("dra.devices is ignored: this platform's GPUs have no own nodes")
         if listing.excluded:
             reason = "this platform cannot give one GPU without the others, and one is excluded"
             listing.invalid = {gpu.uuid: reason for gpu in gpus}
@@ -43,6 +54,9 @@ def list_devices(inventory: Inventory, settings: Settings) -> Listing:
             listing.devices.append(Device(names[0], first.uuid, names[1], first.uuid, resource))
         return listing
 
+    for_dra = ("*" if selector == "all" else selector for selector in settings.dra_devices)
+    listing.dra = selected("dra.devices", for_dra) - listing.excluded
+    gpus = [gpu for gpu in gpus if gpu.uuid not in listing.dra]
     layout = _single_profile(gpus, settings)
     for gpu in gpus:
         if problem := _layout_problem(gpu, settings, layout):
@@ -56,6 +70,23 @@ def list_devices(inventory: Inventory, settings: Settings) -> Listing:
 
 def gke_id(gpu: Gpu, device: MigDevice | None = None) -> str:
     return f"nvidia{gpu.minor}" + (f"/gi{device.gpu_instance_id}" if device else "")
+
+
+def dra_name(gpu: Gpu, device: MigDevice | None = None) -> str:
+    if device is None:
+        return f"gpu-{gpu.minor}"
+    name = dra_slice_name(gpu, device.profile, device.profile_id, device.start)
+    is_part = device.compute_slices < device.gpu_slices
+    return f"{name}-{device.compute_instance_id}" if is_part else name
+
+
+def dra_slice_name(gpu: Gpu, profile: str, profile_id: int, start: int) -> str:
+    label = re.sub("[^a-z0-9]", "-", profile.lower().replace(".", ""))
+    return f"{dra_name(gpu)}-mig-{label}-{profile_id}-{start}"
+
+
+def dra_parent_name(name: str) -> str:
+    return name.partition("-mig-")[0]
 
 
 def profile_in_names(profile: str) -> str:
