@@ -17,6 +17,7 @@ from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.leaks import LeakWatch
 from gpulet.agent.node_report import NodeReport
 from gpulet.agent.offering import Offering
+from gpulet.agent.passthrough import Passthrough
 from gpulet.agent.provisioner import Situation
 from gpulet.agent.release import Release
 from gpulet.agent.repair import Repairer
@@ -75,6 +76,9 @@ class Agent:
         self._validator = Validator(
             self._offering, self._health, self._monitor, self._report, self._on_publish
         )
+        self._passthrough = Passthrough(
+            self._config, self._offering, self._monitor, self._report, self._forget_hardware
+        )
         self._exporter = Exporter(self._snapshot, self._status, self._monitor)
         self._containers = Containers(self._snapshot, self._offering.plugins, sockets, record)
         self._leaks = LeakWatch(
@@ -102,6 +106,7 @@ class Agent:
     def _jobs(self) -> dict[str, Callable[[], Awaitable[None]]]:
         client = self._report.client
         return {
+            "passthrough": self._passthrough.run,
             "the hardware monitor": self._follow_hardware,
             "the config watch": lambda: self._config.run(has_cluster=client is not None),
             "provisioning": self._offering.keep_provisioned,
@@ -152,18 +157,24 @@ class Agent:
             strategies=now.settings.device_list_strategy,
             validation=self._validator.results,
         )
-        return self._release.amended(status)
+        return self._release.amended(self._passthrough.amended(status))
 
     async def _follow_hardware(self) -> None:
         async with contextlib.aclosing(self._monitor.observations()) as observations:
             async for observation in observations:
                 problem = observation.inventory.driver_problem
-                if problem and self._inventory is None and self._config.settings.fail_on_init_error:
+                settings = self._config.settings  # A node of virtual machines needs no driver.
+                is_fatal = settings.fail_on_init_error and not settings.workloads_enabled
+                if problem and self._inventory is None and is_fatal:
                     raise GpuletError(problem)
                 self._inventory = observation.inventory
                 self._release.observe(observation.inventory)
                 self._health.observe(observation)
                 self._offer()
+
+    def _forget_hardware(self) -> None:
+        self._inventory = Inventory()
+        self._offer()
 
     def _offer(self) -> None:
         if self._inventory and self._config.status.loaded:
@@ -185,11 +196,13 @@ class Agent:
     def _on_config(self) -> None:
         if not self._config.settings.simulate:
             self._monitor.move_to(real_machine(self._config.settings))
+        self._passthrough.on_config()
         self._offer()
 
     def _on_node(self, node: NodeView) -> None:
         self._config.on_node(node)
         self._health.on_node(node)
+        self._passthrough.on_node(node)
         self._release.on_node(node)
 
     def _on_publish(self) -> None:

@@ -15,6 +15,7 @@ from gpulet.agent.provisioner import Provision, Provisioner, Situation
 from gpulet.agent.snapshot import Snapshot
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.plugins import Plugins
+from gpulet.model.offers import Offer
 from gpulet.policy.delivery import plan_mps
 from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus
 from gpulet.policy.withholding import Obstacles, withhold
@@ -53,11 +54,20 @@ class Offering:
         self._changing: set[str] = set()
         self._mps: dict[str, str | None] = {}
         self._runtime_is_fresh_until = 0.0
+        self._handed_over: str | None = None
+        self._vm_offers: tuple[Offer, ...] = ()
 
     def follow(self, situation: Situation) -> None:
         self._journal.inventory(situation.inventory)
         self._wanted = situation
         self._changed.ring()
+
+    def set_passthrough(self, reason: str | None, vm_offers: tuple[Offer, ...]) -> None:
+        """`reason` withholds every device from containers."""
+        if reason or vm_offers or self._handed_over or self._vm_offers:
+            self._handed_over, self._vm_offers = reason, vm_offers
+            self.publish()
+            self._replanned.ring()
 
     async def keep_provisioned(self) -> None:
         await self.holders.refresh()
@@ -87,17 +97,19 @@ class Offering:
         held = tuple(locate(self.holders.holdings, inventory, self._ledger))
         if provision.mounts:
             self._ledger = next_ledger(self._ledger, provision.plan.offers, held, self._changing)
+        problem = "the driver is unavailable" if inventory.driver_problem else provision.problem
         obstacles = Obstacles(
-            node="the driver is unavailable" if inventory.driver_problem else provision.problem,
+            node=self._handed_over or problem,
             faults=self._faults(),
             outdated=outdated(held, provision.plan.offers, self._ledger),
             changing=self._changing,
             mps=self._mps,
         )
-        offers = withhold(provision.plan.offers, obstacles)
+        offers = withhold(provision.plan.offers, obstacles) + self._vm_offers
         self.snapshot = dataclasses.replace(self.snapshot, offers=offers, held=held)
         self.plugins.publish(offers)
         self._busy = self._changing | {each.gpu_uuid for each in obstacles.outdated}
+        self._busy |= {gpu.uuid for gpu in inventory.gpus if self._handed_over}
         self.holders.set_eager(bool(obstacles.outdated))
         if not obstacles.node:
             self._journal.offers(offers)

@@ -43,9 +43,9 @@ class BusScan:
 
     def _scan(self, addresses: list[str]) -> Bus:
         folders = (self._folder / address for address in addresses)
-        devices = [folder for folder in folders if _read_hex(folder / "vendor") == NVIDIA_VENDOR]
+        devices = [folder for folder in folders if read_hex(folder / "vendor") == NVIDIA_VENDOR]
         return Bus(
-            classes={device.name: _read_hex(device / "class") for device in devices},
+            classes={device.name: read_hex(device / "class") for device in devices},
             vgpu=vgpu_guest([_read_config(device) for device in devices]),
         )
 
@@ -86,7 +86,7 @@ def _text(field: bytes) -> str | None:
     return field.strip(b"\0").decode("ascii", "replace") or None
 
 
-def _read_hex(path: Path) -> int | None:
+def read_hex(path: Path) -> int | None:
     try:
         return int(read_if_present(path) or "", 16)
     except ValueError:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gpulet.model.edits import ContainerEdits
 from gpulet.model.offers import Device, Offer, Shares
+from gpulet.model.passthrough import VmDelivery
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.delivery import CDI_VENDOR, request_mount
 from gpulet.policy.placement import Placer
@@ -71,10 +72,11 @@ class Allocator:
             *delivery.cdi_extras,
         )
         annotation = delivery.cdi_annotation
+        variable = delivery.variable if isinstance(delivery, VmDelivery) else VISIBLE_DEVICES
         edits = ContainerEdits(
             nodes=tuple(nodes) if delivery.pass_nodes else (),
             mounts=tuple(map(request_mount, names)) if delivery.as_mounts else (),
-            env={VISIBLE_DEVICES: ",".join(names)} if delivery.as_variable else {},
+            env={variable: ",".join(names)} if delivery.as_variable else {},
             annotations={annotation: ",".join(cdi_names)} if annotation else {},
             cdi_devices=cdi_names if delivery.as_cdi_devices else (),
         )

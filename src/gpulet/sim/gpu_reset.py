@@ -17,7 +17,7 @@ def main(root: Path, uuid: str) -> int:
     if state.faults.get(uuid) is Fault.LOST:
         print(f"Unable to determine the device handle for {uuid}: GPU is lost. Reboot the system")
         return GPU_IS_LOST
-    if running(state, uuid) or _has_clients(root):
+    if running(state, uuid) or has_clients(root):
         print(f"The following GPUs could not be reset:\n  {uuid}: In use by another client")
         return FAILED
     node.reset_gpu(uuid)
@@ -25,7 +25,7 @@ def main(root: Path, uuid: str) -> int:
     return 0
 
 
-def _has_clients(root: Path) -> bool:
+def has_clients(root: Path) -> bool:
     with (root / CLIENTS_FILE).open("a") as clients:
         try:
             fcntl.flock(clients, fcntl.LOCK_EX | fcntl.LOCK_NB)

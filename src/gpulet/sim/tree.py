@@ -9,6 +9,7 @@ from gpulet.hardware.driver import tegra, wsl
 from gpulet.hardware.extras import IMEX_DIR
 from gpulet.hardware.mig_nodes import MINORS_FILE
 from gpulet.model.hardware import Platform
+from gpulet.sim.bus import functions
 from gpulet.sim.capabilities import capability_minors, mig_minors
 from gpulet.sim.elf import Function, shared_library
 from gpulet.sim.identity import pcie_root
@@ -26,6 +27,7 @@ MAJORS = {
     "nvidia-fs": 124,
     "infiniband_verbs": 125,
     "gdrdrv": 126,
+    "vfio": 127,
 }
 CUDA_ERROR_NO_DEVICE = 100
 TEGRA_LIBRARY_DIR = "/usr/lib/aarch64-linux-gnu/nvidia"
@@ -62,10 +64,12 @@ EXTRAS: dict[str, Tree] = {
 
 def node_tree(state: NodeState, architecture: str) -> Tree:
     """By absolute path, in an order that is safe to write while an agent watches."""
-    tree = _hardware(state.profile) | {"/proc/sys/kernel/random/boot_id": f"{state.boot_id}\n"}
+    tree = _hardware(state) | {"/proc/sys/kernel/random/boot_id": f"{state.boot_id}\n"}
     for process in state.processes:
         path = f"/proc/{process.pid}/cgroup"
         tree[path] = process.cgroup or Symlink(path)
+        minor = state.gpu(process.uuid).minor
+        tree[f"/proc/{process.pid}/fd/{minor}"] = Symlink(f"/dev/nvidia{minor}")
     if state.driver:
         tree |= DRIVER_LAYOUTS[state.profile.platform](state, state.driver, architecture)
     if state.module_version:
@@ -77,7 +81,8 @@ def node_tree(state: NodeState, architecture: str) -> Tree:
     return tree
 
 
-def _hardware(profile: Profile) -> Tree:
+def _hardware(state: NodeState) -> Tree:
+    profile = state.profile
     if profile.platform is Platform.TEGRA:
         capability = profile.gpus[0].compute_capability
         chips = [chip for chip, each in tegra.COMPUTE_CAPABILITIES.items() if each == capability]
@@ -87,16 +92,23 @@ def _hardware(profile: Profile) -> Tree:
             "/sys/firmware/devicetree/base/model": f"{profile.gpus[0].model or ''}\0",
             "/etc/nv_tegra_release": "# simulated\n",
         }
-    tree: Tree = {}
-    for gpu in profile.gpus:
-        if gpu.pci_address and profile.platform is Platform.LINUX:
-            place = f"devices/{pcie_root(gpu, gpu.pci_address)}/{gpu.pci_address}"
-            folder = f"/sys/{place}"
-            tree[f"{folder}/vendor"] = f"{pci.NVIDIA_VENDOR:#06x}\n"
-            tree[f"{folder}/class"] = f"{gpu.pci_class:#08x}\n"
-            tree[f"{folder}/config"] = _config_space(profile.vgpu_host)
-            tree[f"{folder}/numa_node"] = f"{-1 if gpu.numa_node is None else gpu.numa_node}\n"
-            tree[f"/sys/bus/pci/devices/{gpu.pci_address}"] = Symlink(f"../../../{place}")
+    tree: Tree = {"/sys/bus/pci/drivers/vfio-pci/unbind": ""}
+    for address, function in functions(state).items():
+        gpu, driver, group = function.gpu, function.binding.driver, function.iommu_group
+        place = f"devices/{pcie_root(gpu, address)}/{address}"
+        folder = f"/sys/{place}"
+        tree[f"{folder}/vendor"] = f"{pci.NVIDIA_VENDOR:#06x}\n"
+        tree[f"{folder}/device"] = f"{function.device_id:#06x}\n"
+        tree[f"{folder}/class"] = f"{function.pci_class:#08x}\n"
+        tree[f"{folder}/config"] = _config_space(profile.vgpu_host)
+        tree[f"{folder}/numa_node"] = f"{-1 if gpu.numa_node is None else gpu.numa_node}\n"
+        tree[f"{folder}/iommu_group"] = Symlink(f"../../../kernel/iommu_groups/{group}")
+        if driver:
+            tree[f"{folder}/driver"] = Symlink(f"../../../bus/pci/drivers/{driver}")
+        if driver == "vfio-pci":
+            tree["/dev/vfio/vfio"] = Node(MAJORS["vfio"], 255)
+            tree[f"/dev/vfio/{group}"] = Node(MAJORS["vfio"], group, 0o600)
+        tree[f"/sys/bus/pci/devices/{address}"] = Symlink(f"../../../{place}")
     return tree
 
 

@@ -11,6 +11,7 @@ from gpulet.model.usage import Process, Usage
 from gpulet.policy.health.report import DISABLED
 from gpulet.sim.elf import Function, shared_library
 from gpulet.sim.state import Fault as Injected
+from gpulet.system.files import write_link
 from tests.doctor.node.host import GPU, UID
 
 
@@ -59,16 +60,16 @@ def test_a_module_that_is_not_loaded_and_why(ours):
 
 def test_nouveau(ours):
     unload(ours)
-    (cards(ours)[0] / "driver").symlink_to("../../drivers/nouveau")
+    write_link(cards(ours)[0] / "driver", "../../drivers/nouveau")
     assert "blacklist nouveau" in ours.only("gpu-bound-elsewhere", "driver-not-loaded").fix
 
 
 def test_vfio_may_hold_some_gpus_but_not_all(ours):
     *others, last = cards(ours)
     for card in others:
-        (card / "driver").symlink_to("../../drivers/vfio-pci")
+        write_link(card / "driver", "../../drivers/vfio-pci")
     ours.only()
-    (last / "driver").symlink_to("../../drivers/vfio-pci")
+    write_link(last / "driver", "../../drivers/vfio-pci")
     assert last.name in ours.only("gpu-bound-elsewhere").fix
 
 
@@ -117,7 +118,7 @@ def test_selinux(ours):
 
 def test_a_card_that_the_driver_could_not_start(stack):
     extra = cards(stack)[0].with_name("0000:ee:00.0")
-    shutil.copytree(cards(stack)[0], extra)
+    shutil.copytree(cards(stack)[0], extra, symlinks=True)
     stack.log("usb 1-1: new device", "NVRM: GPU 0000:ee:00.0: RmInitAdapter failed! (0x26:0x56:1)")
     assert "RmInitAdapter" in stack.only("gpu-init-failed").evidence[1]
     information = f"/proc/driver/nvidia/gpus/{extra.name}/information"

@@ -1,0 +1,203 @@
+"""Gives the node's GPUs to virtual machines while its role says so, and takes them back."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpulet.agent.config_source import ConfigSource
+from gpulet.agent.node_report import NodeReport
+from gpulet.agent.offering import ADMISSION_SECONDS, Offering
+from gpulet.errors import GpuletError
+from gpulet.hardware import vfio
+from gpulet.hardware.machine import Machine
+from gpulet.hardware.monitor import Monitor
+from gpulet.model.cluster import Event, NodeView
+from gpulet.model.hardware import Gpu, Inventory
+from gpulet.model.passthrough import Card
+from gpulet.model.status import PluginState, Status
+from gpulet.policy import passthrough as rules
+from gpulet.policy.passthrough import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL
+from gpulet.store.role import Role, load_role, save_role
+from gpulet.system.tasks import Alarm, off_loop
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 2
+RETRY_SECONDS = 30
+ARRIVING = "the node's GPUs are going to virtual machines"
+LEAVING = "it is being taken back from virtual machines"
+
+
+class Passthrough:
+    """`on_takeover` is called once NVML is closed, and what it told no longer holds."""
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        offering: Offering,
+        monitor: Monitor,
+        report: NodeReport,
+        on_takeover: Callable[[], None],
+    ) -> None:
+        self._config, self._offering, self._monitor = config, offering, monitor
+        self._report, self._on_takeover = report, on_takeover
+        self._state_dir = Path(config.settings.state_dir).absolute()
+        self._stored = load_role(self._state_dir)
+        self._role = self._stored or Role(1)
+        self._label = self._role.label
+        self._knows_label = self._stored is not None or report.client is None
+        self._alarm = Alarm()
+        self._problem: str | None = None
+        self._failures: dict[str, str] = {}
+
+    def on_node(self, node: NodeView) -> None:
+        label = node.labels.get(WORKLOAD_LABEL) or None
+        if label != self._label or not self._knows_label:
+            self._label, self._knows_label = label, True
+            self._alarm.ring()
+
+    def on_config(self) -> None:
+        self._alarm.ring()
+
+    def amended(self, status: Status) -> Status:
+        status = replace(status, problems=(*status.problems, *filter(None, [self._problem])))
+        if not self._role.is_for_vms or not status.config.loaded:
+            return status
+        for each in status.resources:
+            if each.state is not PluginState.REGISTERED:
+                return replace(status, summary=f"{each.name}: {each.state}: {each.reason}")
+        offered = sum(device.withheld is None for device in status.devices)
+        summary = f"{offered} of {len(status.devices)} GPUs are offered to virtual machines"
+        return replace(status, ready=True, summary=summary)
+
+    async def run(self) -> None:
+        """Must start before the monitor, so that a node of virtual machines never opens NVML."""
+        while True:
+            while not self._role.is_for_vms:
+                await self._take_step(self._step_for_containers)
+            async with self._monitor.released():
+                log.info("the GPUs are for virtual machines")
+                self._on_takeover()
+                while self._role.is_for_vms:
+                    await self._take_step(self._step_for_vms)
+            log.info("the GPUs are for containers again")
+            self._offering.set_passthrough(None, ())
+
+    async def _take_step(self, step: Callable[[str], Awaitable[float | None]]) -> None:
+        """A step tells how many seconds to leave before the next."""
+        pause = None
+        if self._config.status.loaded:
+            role = rules.asked_role(self._config.settings, self._label)
+            try:
+                if self._knows_label and (self._stored or self._config.settings.workloads_enabled):
+                    await self._remember(label=self._label)
+                pause = await step(role)
+            except OSError as error:
+                self._tell(f"cannot store the node's role in {self._state_dir}: {error.strerror}")
+                pause = RETRY_SECONDS
+        await self._alarm.sleep(pause)
+
+    async def _step_for_containers(self, role: str) -> float | None:
+        if role != PASSTHROUGH:
+            self._tell(refusal := rules.refusal(role))
+            self._offering.set_passthrough(refusal if role == VGPU else None, ())
+            return None
+        self._offering.set_passthrough(ARRIVING, ())
+        await asyncio.sleep(ADMISSION_SECONDS)
+        await self._offering.holders.refresh()
+        now = self._offering.snapshot
+        if not self._knows_label:
+            self._tell(f"waiting for the API server, to read the label {WORKLOAD_LABEL}")
+        elif now.inventory == Inventory():
+            return 0  # The first poll tells which GPUs pods hold.
+        elif holders := [
+            h.holder for h in now.held if h.gpu_uuid not in now.provision.plan.excluded
+        ]:
+            self._tell(f"{ARRIVING} after the end of {', '.join(dict.fromkeys(holders))}")
+        elif now.inventory.has_hardware and role == rules.asked_role(now.settings, self._label):
+            seen = (
+                Gpu(g.index, g.uuid, g.model, pci_address=g.pci_address) for g in now.inventory.gpus
+            )
+            await self._remember(is_for_vms=True, gpus=tuple(seen) or self._role.gpus)
+            return 0
+        return CHECK_SECONDS
+
+    async def _step_for_vms(self, role: str) -> float:
+        self._tell(rules.refusal(role))
+        settings, known, machine = self._config.settings, self._role.gpus, self._monitor.machine
+        cards = await off_loop(lambda: vfio.read_cards(machine))
+        wanted = [
+            c for c in cards if role != CONTAINER and not rules.is_excluded(c, known, settings)
+        ]
+        leaving = [c for c in cards if c.address in self._role.taken and c not in wanted]
+        if role == CONTAINER and not leaving:
+            await self._remember(is_for_vms=False, taken=())
+            return 0
+        troubles = {c.address: why for c in wanted if (why := rules.unfitness(c, known, settings))}
+        fit = [card for card in wanted if card.address not in troubles]
+        await self._remember(taken=tuple(sorted({*self._role.taken, *(c.address for c in fit)})))
+
+        arriving = [card for card in fit if not card.is_bound]
+        if arriving and not await off_loop(lambda: vfio.has_module(machine)):
+            troubles |= {card.address: vfio.NO_MODULE for card in arriving}
+        on_offer = {
+            d.id for o in self._offering.snapshot.offers for d in o.devices if not d.withheld
+        }
+        if any(card.address in on_offer for card in leaving):
+            self._publish(wanted, leaving, troubles)
+            await asyncio.sleep(ADMISSION_SECONDS)
+        troubles |= await self._still_held(leaving) if leaving else {}
+        moving = [card for card in (*arriving, *leaving) if card.address not in troubles]
+        troubles |= await off_loop(lambda: vfio.obstacles_to_moving(machine, moving))
+        self._publish(wanted, leaving, troubles)
+
+        movable = [card for card in moving if card.address not in troubles]
+        if card := next((c for c in movable if c.address not in self._failures), None):
+            await self._move(machine, card, is_leaving=card in leaving)
+            return 0
+        if self._failures:
+            await self._alarm.sleep(RETRY_SECONDS)
+            self._failures.clear()
+            return 0
+        return CHECK_SECONDS
+
+    async def _move(self, machine: Machine, card: Card, *, is_leaving: bool) -> None:
+        try:
+            await off_loop(lambda: (vfio.give_back if is_leaving else vfio.bind)(machine, card))
+        except GpuletError as error:
+            self._failures[card.address] = str(error)
+            return
+        log.info("%s %s vfio-pci", card.address, "has left" if is_leaving else "is bound to")
+        if is_leaving:
+            await self._remember(taken=tuple(a for a in self._role.taken if a != card.address))
+
+    async def _still_held(self, cards: list[Card]) -> dict[str, str]:
+        await self._offering.holders.refresh()
+        holdings = self._offering.holders.holdings
+        held = {c.address: holding for c in cards if (holding := rules.holding_of(c, holdings))}
+        if any(holding.pod is None for holding in held.values()):
+            self._offering.plugins.repeat_listings()  # Makes the kubelet forget finished pods.
+        return {
+            address: f"{LEAVING}, after the end of pod "
+            + (f"{each.namespace}/{each.pod}" if each.pod else f"{each.pod_uid}")
+            for address, each in held.items()
+        }
+
+    def _publish(self, wanted: list[Card], leaving: list[Card], troubles: dict[str, str]) -> None:
+        reasons = {card.address: LEAVING for card in leaving} | self._failures | troubles
+        offers = rules.vm_offers([*wanted, *leaving], reasons, self._offering.holders.holdings)
+        self._offering.set_passthrough(None, offers)
+
+    async def _remember(self, **changes: object) -> None:
+        if (role := replace(self._role, **changes)) != self._stored:
+            await off_loop(lambda: save_role(self._state_dir, role))
+            self._role = self._stored = role
+
+    def _tell(self, problem: str | None) -> None:
+        if problem and problem != self._problem:
+            log.warning("%s", problem)
+            self._report.record(Event("GPUWorkload", problem))
+        self._problem = problem

@@ -1,0 +1,174 @@
+"""Moves cards between their own drivers and vfio-pci, through sysfs. Everything here blocks."""
+
+import contextlib
+import os
+import pkgutil
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from gpulet.errors import GpuletError
+from gpulet.hardware import kernel
+from gpulet.hardware.machine import Machine
+from gpulet.hardware.pci import DISPLAY_BASE_CLASS, NVIDIA_VENDOR, read_hex
+from gpulet.hardware.pci_names import device_name
+from gpulet.model.edits import DeviceNode
+from gpulet.model.passthrough import Card, is_vfio
+from gpulet.system.files import list_if_present, read_if_present
+
+VFIO_PCI = "vfio-pci"
+BRIDGE_CLASS = 0x0604
+NO_MODULE = (
+    "the vfio-pci module is not loaded; run `modprobe vfio-pci` on the host, "
+    "and list it in /etc/modules-load.d"
+)
+MODESET = "nvidia-drm holds it for mode setting; boot the node with nvidia-drm.modeset=0"
+
+
+def write_attribute(path: Path, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, f"{text}\n".encode())
+    finally:
+        os.close(descriptor)
+
+
+def read_cards(machine: Machine) -> list[Card]:
+    functions = [
+        address
+        for address in list_if_present(machine.sys / "bus/pci/devices")
+        if read_hex(_folder(machine, address) / "vendor") == NVIDIA_VENDOR
+        and not (_folder(machine, address) / "physfn").exists()  # That is a vGPU.
+    ]
+    return [_card(machine, each, functions) for each in functions if _is_gpu(machine, each)]
+
+
+def obstacles_to_moving(machine: Machine, cards: Collection[Card]) -> dict[str, str]:
+    """By address. Unbinding a device that is open would hang in the kernel until it is closed."""
+    if not cards:
+        return {}
+    users, obstacles = _users(machine), {}
+    has_modeset = read_if_present(machine.sys / "module/nvidia_drm/parameters/modeset") == "Y\n"
+    for card in cards:
+        is_nvidias = card.drivers[card.address] == "nvidia"
+        pattern = _nvidia_node(machine, card) if is_nvidias else f"/dev/vfio/{card.iommu_group}"
+        own = {node.container_path for node in card.nodes if "/devices/" in node.container_path}
+        if path := next((p for p in users if re.fullmatch(pattern, p) or p in own), None):
+            obstacles[card.address] = f"{users[path]} has {path} open; stop it"
+        elif is_nvidias and has_modeset:
+            obstacles[card.address] = MODESET
+    return obstacles
+
+
+def has_module(machine: Machine) -> bool:
+    return (machine.sys / "bus/pci/drivers" / VFIO_PCI).is_dir()
+
+
+def bind(machine: Machine, card: Card) -> None:
+    """Safe to repeat after a crash at any step, as `give_back` is."""
+    for address in card.drivers:
+        if not is_vfio(_driver(machine, address)):
+            _write(machine, f"devices/{address}/driver_override", VFIO_PCI)
+            _probe_afresh(machine, address)
+            if not is_vfio(_driver(machine, address)):
+                raise GpuletError(f"vfio-pci did not take {address}; see `dmesg`")
+
+
+def give_back(machine: Machine, card: Card) -> None:
+    for address in card.drivers:
+        _write(machine, f"devices/{address}/driver_override", "")
+        if (driver := _driver(machine, address)) is None or is_vfio(driver):
+            _probe_afresh(machine, address)
+
+
+def _probe_afresh(machine: Machine, address: str) -> None:
+    if _driver(machine, address):
+        _write(machine, f"devices/{address}/driver/unbind", address)
+    _write(machine, "drivers_probe", address)
+
+
+def _write(machine: Machine, name: str, text: str) -> None:
+    path = machine.sys / "bus/pci" / name
+    try:
+        pkgutil.resolve_name(machine.sysfs_writer)(path, text)
+    except OSError as error:
+        raise GpuletError(
+            f"cannot write to {path}: {error.strerror}; see `dmesg`, and that the agent is "
+            "privileged"
+        ) from error
+
+
+def _card(machine: Machine, address: str, nvidias: list[str]) -> Card:
+    folder, slot = _folder(machine, address), address.rpartition(".")[0]
+    others = [a for a in nvidias if a.startswith(f"{slot}.") and not _is_gpu(machine, a)]
+    drivers = {each: _driver(machine, each) for each in (address, *others)}
+    device_id, group = read_hex(folder / "device") or 0, _link_name(folder / "iommu_group")
+    members = list_if_present(folder / "iommu_group/devices")
+    return Card(
+        address,
+        device_id,
+        device_name(machine.host, device_id),
+        drivers,
+        kernel.numa_node(machine, address),
+        group,
+        tuple(each for each in members if each not in drivers and _is_stranger(machine, each)),
+        _nodes(machine, group, drivers),
+    )
+
+
+def _is_stranger(machine: Machine, address: str) -> bool:
+    """A VM gets a whole group, and only one in which no other device is at work."""
+    is_bridge = (read_hex(_folder(machine, address) / "class") or 0) >> 8 == BRIDGE_CLASS
+    is_parked = _driver(machine, address) in (None, "pci-stub") and not _is_gpu(machine, address)
+    return not (is_bridge or is_parked)
+
+
+def _nodes(
+    machine: Machine, group: str | None, addresses: Collection[str]
+) -> tuple[DeviceNode, ...]:
+    host, paths = machine.host, ["/dev/vfio/vfio", f"/dev/vfio/{group}"]
+    if not all(map(host.resolve, paths)):
+        return ()
+    if host.resolve("/dev/iommu"):
+        listings = (list_if_present(_folder(machine, each) / "vfio-dev") for each in addresses)
+        paths += ["/dev/iommu", *(f"/dev/vfio/devices/{n}" for names in listings for n in names)]
+    return tuple(DeviceNode(path, host.host_path(path)) for path in paths if host.resolve(path))
+
+
+def _nvidia_node(machine: Machine, card: Card) -> str:
+    """A pattern, which is for any GPU's if the driver does not tell."""
+    facts = read_if_present(machine.proc / "driver/nvidia/gpus" / card.address / "information")
+    minor = re.search(r"^Device Minor:\s*(\d+)", facts or "", re.MULTILINE)
+    return "/dev/nvidia" + (minor[1] if minor else r"\d+")
+
+
+def _users(machine: Machine) -> dict[str, str]:
+    """A process for each open device node. A driver container's have its root in front."""
+    users: dict[str, str] = {}
+    for pid in filter(str.isdecimal, list_if_present(machine.proc)):
+        for descriptor in list_if_present(machine.proc / pid / "fd"):
+            with contextlib.suppress(OSError):
+                target = os.readlink(f"{machine.proc}/{pid}/fd/{descriptor}")
+                if node := re.search(r"/dev/(nvidia\d+|vfio/\S+)", target):
+                    name = (read_if_present(machine.proc / pid / "comm") or "").strip()
+                    users.setdefault(node[0], f"process {pid}" + (f" ({name})" if name else ""))
+    return users
+
+
+def _folder(machine: Machine, address: str) -> Path:
+    return machine.sys / "bus/pci/devices" / address
+
+
+def _is_gpu(machine: Machine, address: str) -> bool:
+    return (read_hex(_folder(machine, address) / "class") or 0) >> 16 == DISPLAY_BASE_CLASS
+
+
+def _driver(machine: Machine, address: str) -> str | None:
+    return _link_name(_folder(machine, address) / "driver")
+
+
+def _link_name(path: Path) -> str | None:
+    try:
+        return path.readlink().name
+    except OSError:
+        return None
