@@ -63,7 +63,7 @@ async def test_a_snapshot_in_json_can_be_simulated(rig, name, count):
         ("status", 1, "no agent answers"),
         ("sim lose 9", 2, "there is no GPU '9'"),
         ("sim xid 0 -4", 2, "not an XID"),
-        ("sim driver install latest", 2, "version: Expected str matching"),
+        ("sim driver install latest", 2, "write it as 570.133.20"),
         ("sim driver install --without libnvidia-fcb", 2, "did you mean libnvidia-fbc?"),
         ("sim clear --state-dir /nowhere", 1, "there is no simulated node"),
     ],
