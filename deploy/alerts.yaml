@@ -3,7 +3,7 @@ groups:
   - name: gpulet
     rules:
       - alert: GpuOutOfService
-        expr: gpulet_gpu_fault{reason!="disabled"}
+        expr: gpulet_gpu_fault{reason!="Disabled"}
         for: 1m
         labels: {severity: critical}
         annotations:

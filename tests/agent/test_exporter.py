@@ -5,6 +5,7 @@ import json
 import time
 from pathlib import Path
 
+from gpulet.agent.control import GpuCommand, send_command
 from gpulet.agent.exporter import GRACE_SECONDS, Exporter
 from gpulet.agent.provisioner import Provision, Situation
 from gpulet.agent.snapshot import Snapshot
@@ -12,6 +13,7 @@ from gpulet.config.counters import DEFAULT_COUNTERS
 from gpulet.config.settings import Settings
 from gpulet.kubelet.checkpoint import CHECKPOINT
 from gpulet.metrics.readings import FB_USED, GPU_UTIL, MIB
+from gpulet.model.health import Action
 from gpulet.model.usage import Usage
 from gpulet.sim.state import Fault
 from tests.metrics.scraping import Page, page_when
@@ -67,6 +69,15 @@ async def test_a_fault_shows_and_a_lost_gpu_has_no_readings(rig):
     assert page.by("gpu", "DCGM_FI_DEV_XID_ERRORS") == {"1": 48}
     assert page.by("gpu", "gpulet_xid_errors_total", xid="48") == {"1": 1}
     await page_when(address, lambda page: set(page.by("gpu", TEMPERATURE)) == {"0", "1", "2"})
+
+
+async def test_the_alert_leaves_out_a_disabled_gpu_by_the_reason_that_the_agent_gives(rig):
+    address = await start(rig, "t4x4")
+    await asyncio.to_thread(send_command, rig.state_dir, GpuCommand(Action.DISABLE, "1"))
+    page = await page_when(address, lambda page: page.select("gpulet_gpu_fault"))
+    (reason,) = page.by("reason", "gpulet_gpu_fault")
+    alerts = (Path(__file__).parents[2] / "deploy/alerts.yaml").read_text()
+    assert f'gpulet_gpu_fault{{reason!="{reason}"}}' in alerts
 
 
 async def test_pods_on_a_shared_gpu_have_their_own_use_and_idle_time(rig):

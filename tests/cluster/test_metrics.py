@@ -114,8 +114,8 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
     gpu = 'gpu="0", UUID="GPU-0"'
     xids, healthy = f'gpulet_xid_errors_total{{{gpu}, xid="13"}}', f"gpulet_gpu_healthy{{{gpu}}}"
     cases = [
-        ("GpuOutOfService", {'gpulet_gpu_fault{reason="xid"}': "_x20 1x20 stale"}, (21, 41)),
-        ("GpuOutOfService", {'gpulet_gpu_fault{reason="disabled"}': "1x90"}, None),
+        ("GpuOutOfService", {'gpulet_gpu_fault{reason="Xid"}': "_x20 1x20 stale"}, (21, 41)),
+        ("GpuOutOfService", {'gpulet_gpu_fault{reason="Disabled"}': "1x90"}, None),
         ("GpuShowsWarnings", {"gpulet_gpu_warnings": "0x19 1x20 0x50"}, (35, 41)),
         ("GpuRaisedXid", {xids: "_x20 1x70", healthy: "1x90"}, (20, 30)),
         ("GpuRaisedXid", {xids: "1x19 2x70", healthy: "1x90"}, (20, 30)),

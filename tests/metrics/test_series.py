@@ -218,15 +218,15 @@ def test_allocations_are_a_cumulative_histogram_that_starts_at_zero():
 
 
 def test_state_names_faults_and_counts_leaks():
-    health = GpuHealth(mig_faults={"MIG-0-1": Fault("xid", "", "", 0)}, xid_counts={94: 2})
+    health = GpuHealth(mig_faults={"MIG-0-1": Fault("Xid", "", "", 0)}, xid_counts={94: 2})
     gpus = (GpuStatus(0, True, None, uuid="GPU-0", health=health), GpuStatus(1, False, "silent"))
     leak = Leak("process", "", "GPU-0", "team", "miner")
     config = ConfigStatus(True, problem="bad")
     status = Status("1", True, "", None, config, (), gpus, (), (), leaks=(leak, leak))
     page = Page(state_series(status, inventory(gpu(0, mig=["1g.5gb"] * 2)), {}))
     assert page.by("gpu", "gpulet_gpu_healthy") == {"0": 1, "1": 0}
-    assert page.by("reason", "gpulet_gpu_fault", GPU_I_ID="2") == {"xid": 1}
-    assert page.by("reason", "gpulet_gpu_fault", gpu="1") == {"unidentified": 1}
+    assert page.by("reason", "gpulet_gpu_fault", GPU_I_ID="2") == {"Xid": 1}
+    assert page.by("reason", "gpulet_gpu_fault", gpu="1") == {"Unidentified": 1}
     assert page.by("xid", "gpulet_xid_errors_total") == {"94": 2}
     assert page.by("pod", "gpulet_leaks", kind="process") == {"miner": 2, None: 0}
     assert page.values("gpulet_config_valid") == [0]

@@ -87,7 +87,7 @@ def _faults(gpu: GpuStatus, instances: Mapping[str, int]) -> Iterator[str]:
     if gpu.health.fault:
         yield labels(reason=gpu.health.fault.reason)
     elif not gpu.healthy:
-        yield labels(reason="driver" if gpu.uuid else "unidentified")
+        yield labels(reason="NoDriver" if gpu.uuid else "Unidentified")
     for uuid, fault in gpu.health.mig_faults.items():
         if uuid in instances:
             yield labels(GPU_I_ID=instances[uuid], reason=fault.reason)
