@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from gpulet.hardware.nvml import signals
 from gpulet.hardware.nvml.identity import ADDRESSING_MODES, ARCHITECTURES, BRANDS
-from gpulet.hardware.nvml.library import optional
-from gpulet.hardware.nvml.messages import Described, Wiring
+from gpulet.hardware.nvml.library import OUT_OF_REACH, optional
+from gpulet.hardware.nvml.messages import Described, Return, Wiring
 from gpulet.hardware.nvml.mig import MigReader
 from gpulet.model.hardware import Gpu, PcieLevel
 
@@ -26,9 +26,7 @@ class Device:
 
     def describe(self, index: int, thorough: bool) -> Described:
         """Unless `thorough`, it asks only for what shows a loss, a fault or a new MIG layout."""
-        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self.handle)
-        memory_bytes = (memory.total or None) if memory else None
-        last = self._last
+        memory_bytes, last = self._read_memory_bytes(), self._last
         if thorough or last is None or signals.may_have_changed(self.handle, last.signals):
             last = self._read_all(index)
         if thorough:
@@ -37,6 +35,16 @@ class Device:
         gpu = replace(last.gpu, index=index, memory_bytes=memory_bytes, mig=mig)
         self._last = replace(last, gpu=gpu)
         return self._last
+
+    def _read_memory_bytes(self) -> int | None:
+        """Some drivers answer for a lost GPU with an unknown error, so that counts as a loss."""
+        try:
+            return pynvml.nvmlDeviceGetMemoryInfo(self.handle).total or None
+        except pynvml.NVMLError as error:
+            has_worked = self._last and self._last.gpu.memory_bytes
+            if error.value in OUT_OF_REACH or (error.value == Return.UNKNOWN and has_worked):
+                raise
+            return None
 
     def _read_all(self, index: int) -> Described:
         handle = self.handle
