@@ -44,7 +44,8 @@ class Timing:
     """How long the slow signals, and files that show no sign of change, go unread."""
     # Without persistence mode, initialising NVML boots every GPU.
     open_deadline: float = 60
-    gpu_deadline: float = 8
+    gpu_deadline: float = 6
+    """A loss can wait for a poll and then behind a hang, and must still show in 10 s."""
     usage_deadline: float = 3
     change_deadline: float = 30
     reset_deadline: float = 180
