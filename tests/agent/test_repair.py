@@ -1,0 +1,49 @@
+"""Repair's deadline, which is too long to wait for in a real agent."""
+
+import asyncio
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from gpulet.agent import repair
+from gpulet.agent.health_keeper import HealthKeeper
+from gpulet.agent.provisioner import Provision, Situation
+from gpulet.agent.snapshot import Snapshot
+from gpulet.config.settings import Settings
+from gpulet.model.hardware import XidEvent
+from gpulet.model.health import Observation
+from gpulet.model.offers import Holding
+from gpulet.policy.holdings import Held
+from tests.policy.nodes import gpu, inventory
+from tests.support import eventually
+
+
+@pytest.mark.parametrize(
+    ("client", "why"),
+    [
+        (Mock(evict=AsyncMock(return_value="a budget forbids it")), "a budget forbids it"),
+        (Mock(evict=AsyncMock(return_value=None)), "it has not ended"),
+        (None, "the agent has no cluster credentials to evict it with"),
+    ],
+)
+async def test_a_gpu_whose_pod_stays_is_never_reset(tmp_path, monkeypatch, client, why):
+    monkeypatch.setattr(repair, "DRAIN_SECONDS", 0)
+    monkeypatch.setattr(repair, "ADMISSION_SECONDS", 0)
+    node = inventory(gpu(0))
+    uuid, settings = node.gpus[0].uuid, Settings(repair=True, probation_seconds=0)
+    held = Held(Holding("nvidia.com/gpu", uuid, "team", "job"), uuid, uuid)
+    now = Snapshot(Situation(None, node, settings), Provision(), held=(held,))
+    health = HealthKeeper(tmp_path, lambda: now, on_change=Mock(), record=Mock())
+    monitor = Mock()
+    repairer = repair.Repairer(lambda: now, health, monitor, AsyncMock(), Mock(client=client))
+    health.on_xid(XidEvent(uuid, 119))
+
+    def has_given_up():
+        health.observe(Observation(node))
+        return "gave up" in health.health[uuid].fault.remedy
+
+    task = asyncio.create_task(repairer.run())
+    await eventually(has_given_up)
+    task.cancel()
+    assert f"(pod team/job still holds it: {why})" in health.health[uuid].fault.remedy
+    assert not monitor.mock_calls
