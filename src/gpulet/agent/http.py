@@ -24,10 +24,12 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 32
 MAX_REQUEST_BYTES = 16_384
-MAX_BODY_BYTES = 4096
+MAX_BODY_BYTES = 32_768
 TLS_HANDSHAKE = b"\x16"
 CLIENT_DEADLINE_SECONDS = 10
 LOOP_DEADLINE_SECONDS = 5
+# A command may wait for a probe, and then for the disk.
+COMMAND_DEADLINE_SECONDS = 9
 RETRY_SECONDS = 1
 
 
@@ -87,7 +89,7 @@ async def serve_tcp(host: str, port: int, routes: Routes, access: Callable[[], A
             notice.report(f"cannot listen on {host}:{port}: {error.strerror}; trying again")
             await asyncio.sleep(RETRY_SECONDS)
         else:
-            with listener, _accepting(listener, routes, access):
+            with listener, _accepting(listener, routes, access, LOOP_DEADLINE_SECONDS):
                 await asyncio.Future()
 
 
@@ -101,7 +103,7 @@ async def serve_unix(path: Path, routes: Routes) -> None:
                 listener.listen()
                 inode = temporary.stat().st_ino
             try:
-                with _accepting(listener, routes, Access):
+                with _accepting(listener, routes, Access, COMMAND_DEADLINE_SECONDS):
                     while is_listening(path):
                         await asyncio.sleep(RETRY_SECONDS * 5)
             finally:
@@ -112,7 +114,7 @@ async def serve_unix(path: Path, routes: Routes) -> None:
 
 @contextlib.contextmanager
 def _accepting(
-    listener: socket.socket, routes: Routes, access: Callable[[], Access]
+    listener: socket.socket, routes: Routes, access: Callable[[], Access], deadline_seconds: float
 ) -> Iterator[None]:
     """A thread talks to each client. Routes run on the event loop, so a stuck loop shows."""
     loop = asyncio.get_running_loop()
@@ -126,7 +128,7 @@ def _accepting(
     def respond(route: str, body: bytes) -> Response:
         try:
             answer = asyncio.run_coroutine_threadsafe(call(route, body), loop)
-            return answer.result(LOOP_DEADLINE_SECONDS)
+            return answer.result(deadline_seconds)
         except TimeoutError:
             return Response(b"the agent is stuck\n", HTTPStatus.SERVICE_UNAVAILABLE)
 
