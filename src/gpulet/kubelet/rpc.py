@@ -19,6 +19,12 @@ from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.kubelet.api import pod_resources_pb2 as pods
 
 API_VERSION = "v1beta1"
+CHANNEL_OPTIONS = (
+    # The default is the socket's path, which strict HTTP/2 servers reject.
+    ("grpc.default_authority", "localhost"),
+    # A shared connection would bring along the back-off of an earlier failure.
+    ("grpc.use_local_subchannel_pool", 1),
+)
 
 Request = TypeVar("Request", bound=Message)
 Reply = TypeVar("Reply", bound=Message)
@@ -82,13 +88,7 @@ def target(socket: Path) -> str:
 
 
 def connect(socket: Path) -> grpc.aio.Channel:
-    options = [
-        # The default is the socket's path, which strict HTTP/2 servers reject.
-        ("grpc.default_authority", "localhost"),
-        # A shared connection would bring along the back-off of an earlier failure.
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
-    return grpc.aio.insecure_channel(target(socket), options)
+    return grpc.aio.insecure_channel(target(socket), CHANNEL_OPTIONS)
 
 
 async def serve(socket: Path, handlers: Handlers) -> grpc.aio.Server:
