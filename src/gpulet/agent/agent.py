@@ -7,6 +7,8 @@ import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpulet import __version__
 from gpulet.agent.config_source import ConfigSource
 from gpulet.agent.containers import Containers
@@ -15,6 +17,7 @@ from gpulet.agent.exporter import Exporter
 from gpulet.agent.findings import publish_findings
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.leaks import LeakWatch
+from gpulet.agent.mig_manager import MigManager
 from gpulet.agent.node_report import NodeReport
 from gpulet.agent.offering import Offering
 from gpulet.agent.passthrough import Passthrough
@@ -79,12 +82,17 @@ class Agent:
         self._passthrough = Passthrough(
             self._config, self._offering, self._monitor, self._report, self._forget_hardware
         )
+        self._mig = MigManager(
+            lambda: self._config.settings, self._offering, self._monitor, self._report, self._offer
+        )
         self._exporter = Exporter(self._snapshot, self._status, self._monitor)
         self._containers = Containers(self._snapshot, self._offering.plugins, sockets, record)
         self._leaks = LeakWatch(
             self._snapshot, self._monitor, self._offering.holders, self._containers, record
         )
-        self._endpoints = Endpoints(self._snapshot, self._status, self._exporter, self._health)
+        self._endpoints = Endpoints(
+            self._snapshot, self._status, self._exporter, self._health, self._mig
+        )
 
     async def run(self) -> None:
         """Until SIGTERM or SIGINT."""
@@ -119,6 +127,7 @@ class Agent:
             "the health keeper": self._health.run,
             "repair": self._repairer.run,
             "validation": self._validator.run,
+            "the MIG manager": self._mig.run,
             "the exporter": self._exporter.run,
             "the NRI plugin": self._containers.run,
             "the leak watch": self._leaks.run,
@@ -139,6 +148,7 @@ class Agent:
             client.problem if client else None,
             self._health.problem,
             self._exporter.problem,
+            self._mig.problem,
         ]
         status = build_status(
             now.inventory,
@@ -157,6 +167,7 @@ class Agent:
             strategies=now.settings.device_list_strategy,
             validation=self._validator.results,
         )
+        status = replace(status, mig=self._mig.status)
         return self._release.amended(self._passthrough.amended(status))
 
     async def _follow_hardware(self) -> None:
@@ -177,13 +188,13 @@ class Agent:
         self._offer()
 
     def _offer(self) -> None:
-        if self._inventory and self._config.status.loaded:
+        if self._inventory and self._config.status.loaded and self._mig.is_ready(self._inventory):
             inventory = self._release.masked(self._inventory)
             situation = Situation(self._monitor.machine, inventory, self._config.settings)
             self._offering.follow(situation)
 
     def _faults(self) -> dict[str, str]:
-        faults: dict[str, str] = {}
+        faults = self._mig.withheld()
         for uuid, health in self._health.health.items():
             faults |= {name: fault.cause for name, fault in health.mig_faults.items()}
             faults |= {uuid: health.fault.cause} if health.fault else {}
@@ -202,11 +213,13 @@ class Agent:
     def _on_node(self, node: NodeView) -> None:
         self._config.on_node(node)
         self._health.on_node(node)
+        self._mig.on_node(node)
         self._passthrough.on_node(node)
         self._release.on_node(node)
 
     def _on_publish(self) -> None:
         self._exporter.follow()
+        self._mig.follow()
         self._validator.follow()
         self._report.follow(
             self._snapshot(),

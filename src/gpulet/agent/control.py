@@ -7,9 +7,11 @@ from pathlib import Path
 
 import msgspec
 
+from gpulet.config.mig_parted import Entry
 from gpulet.errors import GpuletError, InputError
 from gpulet.model.base import Value
 from gpulet.model.health import Action
+from gpulet.model.mig import MigStatus
 from gpulet.model.status import Status
 
 DEADLINE_SECONDS = 10
@@ -18,6 +20,15 @@ DEADLINE_SECONDS = 10
 class GpuCommand(Value, frozen=True):
     action: Action
     gpu: str
+
+
+class MigCommand(Value, frozen=True):
+    name: str
+    entries: tuple[Entry, ...] | None
+    """What the name stands for, if the agent is not to look it up."""
+    apply: bool
+    simulate: str | None
+    """A command for a simulated node must not reach a real one."""
 
 
 def control_socket(state_dir: Path) -> Path:
@@ -30,6 +41,11 @@ def fetch_status(state_dir: Path) -> Status:
 
 def send_command(state_dir: Path, command: GpuCommand) -> str:
     return _call(state_dir, "POST", "/gpu", msgspec.json.encode(command)).decode()
+
+
+def send_mig_command(state_dir: Path, command: MigCommand) -> MigStatus:
+    answer = _call(state_dir, "POST", "/mig", msgspec.json.encode(command))
+    return msgspec.json.decode(answer, type=MigStatus)
 
 
 def _call(state_dir: Path, method: str, route: str, body: bytes | None = None) -> bytes:

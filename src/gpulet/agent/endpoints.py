@@ -2,16 +2,17 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
 
 from gpulet.agent import http
-from gpulet.agent.control import GpuCommand, control_socket
+from gpulet.agent.control import GpuCommand, MigCommand, control_socket
 from gpulet.agent.exporter import Exporter
 from gpulet.agent.health_keeper import HealthKeeper
+from gpulet.agent.mig_manager import MigManager
 from gpulet.agent.snapshot import Snapshot
 from gpulet.errors import GpuletError, InputError
 from gpulet.metrics.text import CONTENT_TYPE
@@ -26,9 +27,10 @@ class Endpoints:
         status: Callable[[], Status],
         exporter: Exporter,
         health: HealthKeeper,
+        mig: MigManager,
     ) -> None:
         self._snapshot, self._status = snapshot, status
-        self._exporter, self._health = exporter, health
+        self._exporter, self._health, self._mig = exporter, health, mig
         settings = snapshot().settings
         self._host, port = http.parse_address(settings.http_address)
         self._probes: http.Routes = {
@@ -52,7 +54,12 @@ class Endpoints:
 
     async def serve_control(self) -> None:
         path = control_socket(Path(self._snapshot().settings.state_dir).absolute())
-        await http.serve_unix(path, {"GET /status": self._full_status, "POST /gpu": self._command})
+        routes: http.Routes = {
+            "GET /status": self._full_status,
+            "POST /gpu": lambda body: _answer(self._gpu_command(body)),
+            "POST /mig": lambda body: _answer(self._mig_command(body)),
+        }
+        await http.serve_unix(path, routes)
 
     def _access(self) -> http.Access:
         """Probes are always open, since the kubelet has no credentials to give."""
@@ -84,11 +91,19 @@ class Endpoints:
         await self._exporter.freshen()
         return http.Response(msgspec.json.encode(self._status()), content_type="application/json")
 
-    async def _command(self, body: bytes) -> http.Response:
-        try:
-            command = msgspec.json.decode(body, type=GpuCommand)
-            return http.Response((await self._health.command(command.action, command.gpu)).encode())
-        except (InputError, msgspec.DecodeError) as error:
-            return http.Response(str(error).encode(), HTTPStatus.BAD_REQUEST)
-        except GpuletError as error:
-            return http.Response(str(error).encode(), HTTPStatus.CONFLICT)
+    async def _gpu_command(self, body: bytes) -> bytes:
+        command = msgspec.json.decode(body, type=GpuCommand)
+        return (await self._health.command(command.action, command.gpu)).encode()
+
+    async def _mig_command(self, body: bytes) -> bytes:
+        command = msgspec.json.decode(body, type=MigCommand)
+        return msgspec.json.encode(await self._mig.command(command))
+
+
+async def _answer(outcome: Awaitable[bytes]) -> http.Response:
+    try:
+        return http.Response(await outcome)
+    except (InputError, msgspec.DecodeError) as error:
+        return http.Response(str(error).encode(), HTTPStatus.BAD_REQUEST)
+    except GpuletError as error:
+        return http.Response(str(error).encode(), HTTPStatus.CONFLICT)

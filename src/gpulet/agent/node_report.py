@@ -71,6 +71,10 @@ class NodeReport:
     def annotate(self, annotations: dict[str, str]) -> None:
         self._wish(annotations=self._wishes.annotations | annotations)
 
+    def show_mig_state(self, state: str | None) -> None:
+        """`None` takes back a state that was shown."""
+        self._wish(mig_state=state or (None if self._wishes.mig_state is None else ""))
+
     def follow(
         self,
         now: Snapshot,

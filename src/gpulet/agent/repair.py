@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from gpulet.agent.eviction import evict_holder
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.holders import Holders
 from gpulet.agent.node_report import NodeReport
@@ -12,7 +13,6 @@ from gpulet.agent.snapshot import Snapshot
 from gpulet.cluster.retries import Backoff
 from gpulet.errors import GpuletError
 from gpulet.hardware.monitor import Monitor
-from gpulet.model.cluster import Event, PodName
 from gpulet.policy.health.repair import Urgency, reset_urgency
 from gpulet.policy.health.state import RemapDue, RepairFailed, WasReset
 from gpulet.policy.holdings import Held
@@ -86,26 +86,12 @@ class Repairer:
             by_pod = {held.holder: held for held in self._held(uuid)}
             if not by_pod or not self._is_wanted(uuid):
                 return
-            obstacles = [await self._evict(held) for held in by_pod.values()]
+            client = self._report.client
+            obstacles = [await evict_holder(client, held, "reset") for held in by_pod.values()]
             if time.monotonic() > deadline:
                 why = next(filter(None, obstacles), "it has not ended")
                 raise GpuletError(f"{', '.join(by_pod)} still holds it: {why}")
             await asyncio.sleep(backoff.next_pause())
-
-    async def _evict(self, held: Held) -> str | None:
-        """Tells what stands in the way, if anything does."""
-        holding, client = held.holding, self._report.client
-        if client is None:
-            return "the agent has no cluster credentials to evict it with"
-        if not (holding.namespace and holding.pod):
-            return "the kubelet does not tell its name"
-        pod = PodName(holding.namespace, holding.pod)
-        obstacle = await client.evict(pod, holding.pod_uid)
-        message = f"evicting {held.holder} to reset {held.gpu_uuid}"
-        for subject in (None, pod):
-            text = f"{message}; waiting, as {obstacle}" if obstacle else message
-            client.record(Event("GPUEviction", text, pod=subject))
-        return obstacle
 
     async def _check_unused(self, uuid: str) -> None:
         usage = (await self._monitor.read_usage(())).get(uuid)

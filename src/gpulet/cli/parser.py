@@ -10,6 +10,7 @@ from gpulet import __version__
 from gpulet.cli.cdi_parser import add_cdi_commands
 from gpulet.cli.doctor_parser import add_doctor_command
 from gpulet.cli.migrate_parser import add_migrate_command
+from gpulet.cli.mig_parser import add_mig_commands
 from gpulet.cli.sim_parser import add_sim_commands
 from gpulet.config.options import TRUTH_VALUES, Option
 from gpulet.config.resolve import Given, read_given
@@ -145,6 +146,7 @@ def build_parser() -> Parser:
     add_doctor_command(commands, NODE_SETTINGS)
     add_migrate_command(commands)
     _add_gpu(commands.group("gpu", "Take a GPU out of service, or put it back."))
+    add_mig_commands(commands.group("mig", "Give the GPUs a MIG layout by hand."), NODE_SETTINGS)
     add_cdi_commands(commands.group("cdi", "Describe the GPUs to Docker, Podman and others."))
     commands.add("demo", "demo:run", "Tour the agent on a simulated node.", ())
     snapshot = commands.add(

@@ -61,6 +61,8 @@ def print_status(status: Status) -> None:
         ("Config", status.config.file),
         ("NRI", status.nri),
         *(("Validation", line) for line in _validation_lines(status)),
+        ("MIG config", status.mig and status.mig.summary),
+        *(("MIG note", note) for note in (status.mig.plan.notes if status.mig else ())),
         ("Refused config", status.config.problem),
         *(("Problem", problem) for problem in status.problems),
         *(("Leak", leak.message) for leak in status.leaks),

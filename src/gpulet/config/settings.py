@@ -14,6 +14,7 @@ CONFIG = Group("config file")
 DRIVER = Group("driver")
 DEVICES = Group("devices")
 DRA = Group("Dynamic Resource Allocation")
+MIG = Group("MIG manager")
 NODE = Group("node labels")
 HEALTH = Group("health")
 METRICS = Group("metrics")
@@ -107,6 +108,19 @@ class Settings:
         "addresses and models.", "dra.devices", "GPULET_DRA_DEVICES")
     kubelet_registrar_directory_path: str | None = DRA(
         None, "The kubelet's plugins_registry folder, if it is not beside pod-resources.")
+
+    mig_manager_enabled: bool = MIG(
+        True, "Give the GPUs the MIG layout that the label nvidia.com/mig.config names.",
+        "migManager.enabled", "GPULET_MIG_MANAGER_ENABLED")
+    mig_manager_config_file: str | None = MIG(
+        None, "Layouts in mig-parted's format, beside the built-in ones.",
+        "migManager.configFile", "GPULET_MIG_MANAGER_CONFIG_FILE")
+    mig_manager_default: str | None = MIG(
+        None, "The layout of a node without that label. With none, it is left as it is.",
+        "migManager.default", "GPULET_MIG_MANAGER_DEFAULT")
+    mig_manager_evict: bool = MIG(
+        False, "Evict the pods that are in a new layout's way, instead of waiting for them.",
+        "migManager.evict", "GPULET_MIG_MANAGER_EVICT")
 
     startup_taint: str = NODE(
         "gpulet.io/not-ready", "The key of the taint to lift once GPUs are allocatable.",

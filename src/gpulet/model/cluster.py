@@ -60,6 +60,8 @@ class NodeWishes(Value, frozen=True):
     serving: frozenset[str] = frozenset()
     """The taint stays until the Node shows these, or an autoscaler would see it as useless."""
     health: HealthWishes = HealthWishes()
+    mig_state: str | None = None
+    """`None` leaves the label alone. Empty removes it from a Node that names no MIG config."""
 
 
 class PodName(Value, frozen=True):

@@ -65,3 +65,7 @@ class MigStatus(Value, frozen=True):
     reason: str | None = None
     plan: MigPlan = MigPlan()
     """What is left to do."""
+
+    @property
+    def summary(self) -> str:
+        return ": ".join(filter(None, [self.config, self.state, self.reason]))

@@ -6,6 +6,7 @@ from typing import Literal
 from gpulet.model.base import Value
 from gpulet.model.hardware import Link, Platform
 from gpulet.model.health import GpuHealth
+from gpulet.model.mig import MigStatus, Progress
 from gpulet.model.offers import Holding, Shares
 from gpulet.model.validation import Validation
 
@@ -95,6 +96,8 @@ class Status(Value, frozen=True):
     nri_is_active: bool = False
     strategies: tuple[str, ...] = ()
     """The device list strategies in force."""
+    mig: MigStatus | None = None
+    """`None` while no MIG layout is asked for."""
     validation: dict[str, Validation] = {}
     """By the device's index. Empty if it is turned off."""
 
@@ -102,6 +105,7 @@ class Status(Value, frozen=True):
     def is_well(self) -> bool:
         unwell = [
             self.config.problem,
+            self.mig and self.mig.state is Progress.FAILED,
             *self.problems,
             *self.leaks,
             *(d.withheld for d in self.devices),

@@ -12,6 +12,7 @@ from gpulet.model.cluster import (
     NodeView,
     NodeWishes,
 )
+from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL
 from gpulet.policy.labels import PRESENT_LABEL, is_feature_label
 
 # A named instance of Node Feature Discovery puts its name and a dot in front.
@@ -26,8 +27,9 @@ def node_patch(node: NodeState, wishes: NodeWishes) -> dict[str, Any] | None:
     """
     present = node.view.annotations.items()
     obeyed = {key: None for key, _ in wishes.health.obeyed.items() & present}
+    labels = {} if wishes.labels is None else _label_changes(node.view, wishes.labels)
     changes = {
-        "labels": {} if wishes.labels is None else _label_changes(node.view, wishes.labels),
+        "labels": labels | _mig_state_change(node.view, wishes.mig_state),
         "annotations": dict(wishes.annotations.items() - present) | obeyed,
     }
     metadata = {field: change for field, change in changes.items() if change}
@@ -75,6 +77,12 @@ def status_patch(
 def _label_changes(node: NodeView, wanted: dict[str, str]) -> dict[str, str | None]:
     keys = set(filter(is_feature_label, node.labels.keys() | wanted.keys())) - _claimed(node)
     return {key: wanted.get(key) for key in sorted(keys) if wanted.get(key) != node.labels.get(key)}
+
+
+def _mig_state_change(node: NodeView, wanted: str | None) -> dict[str, str | None]:
+    is_left_alone = wanted is None or (not wanted and CONFIG_LABEL in node.labels)
+    is_shown = node.labels.get(STATE_LABEL, "") == wanted
+    return {} if is_left_alone or is_shown else {STATE_LABEL: wanted or None}
 
 
 def _claimed(node: NodeView) -> set[str]:

@@ -1,0 +1,127 @@
+import asyncio
+import contextlib
+import functools
+import socket
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpulet.agent.control import MigCommand, control_socket, send_mig_command
+from gpulet.agent.holders import Holders
+from gpulet.agent.mig_work import Work
+from gpulet.cli.output import print_line, to_json
+from gpulet.cli.parser import given_in
+from gpulet.config.mig_parted import Configs, read_mig_parted
+from gpulet.config.settings import Settings
+from gpulet.errors import GpuletError, InputError, suggest
+from gpulet.hardware.machine import Machine
+from gpulet.hardware.mig_rival import find_rival, rival_text
+from gpulet.hardware.monitor import Monitor
+from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.machines import machine_for
+from gpulet.model.mig import MigPlan, MigStatus, Progress
+from gpulet.policy.mig.plan import Goal, describe, find_users, plan_mig
+from gpulet.system.logs import printable
+
+ASKING_SECONDS = 0.2
+
+
+def plan(call: Namespace) -> int:
+    status = _run(call, is_for_real=False)
+    _print(call, status, None if status.plan.changes else f"{status.config}: nothing would change")
+    return 0
+
+
+def apply(call: Namespace) -> int:
+    status = _run(call, is_for_real=True)
+    _print(call, status, status.summary)
+    return 0 if status.state is Progress.SUCCESS else 1
+
+
+def _print(call: Namespace, status: MigStatus, verdict: str | None) -> None:
+    if call.json:
+        print(to_json(status), end="")
+        return
+    for line in (*map(describe, status.plan.changes), *(f"note: {n}" for n in status.plan.notes)):
+        print_line(line)
+    if verdict:
+        print_line(verdict)
+
+
+def _run(call: Namespace, *, is_for_real: bool) -> MigStatus:
+    """The status at the end, with the plan at the start."""
+    given = given_in(call)
+    config_file = given.alone().config_file
+    settings = given.with_file(Path(config_file) if config_file else None)
+    state_dir = Path(settings.state_dir).absolute()
+    configs = _read_configs(call.file)
+    if call.file and call.name not in configs:
+        raise InputError(f"{call.file} has no config {call.name!r}; {suggest(call.name, configs)}")
+    with contextlib.ExitStack() as stack:
+        if settings.simulate and not is_for_real and not (state_dir / "simulated").exists():
+            state_dir = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        elif _has_agent(state_dir):
+            entries = configs.get(call.name)
+            return _ask(state_dir, MigCommand(call.name, entries, is_for_real, settings.simulate))
+        goal = Goal(call.name, configs or _read_configs(settings.mig_manager_config_file))
+        return asyncio.run(_alone(goal, settings, machine_for(settings, state_dir), is_for_real))
+
+
+def _read_configs(path: str | None) -> Configs:
+    return read_mig_parted(Path(path)).mig_configs if path else {}
+
+
+def _has_agent(state_dir: Path) -> bool:
+    """One that this user may not talk to counts: nothing may be changed behind its back."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            probe.connect(str(control_socket(state_dir)))
+        except OSError as error:
+            return isinstance(error, PermissionError)
+    return True
+
+
+def _ask(state_dir: Path, command: MigCommand) -> MigStatus:
+    status = send_mig_command(state_dir, command)
+    first_plan, told = status.plan, None
+    while command.apply and status.state is Progress.PENDING:
+        if status.reason and status.reason != told:
+            print(printable(f"gpulet: {(told := status.reason)}"), file=sys.stderr)
+        time.sleep(ASKING_SECONDS)
+        status = send_mig_command(state_dir, command)
+    return replace(status, plan=first_plan)
+
+
+async def _alone(goal: Goal, settings: Settings, machine: Machine, is_for_real: bool) -> MigStatus:
+    """With no agent to withdraw a GPU, it does not wait for one that is in use."""
+    monitor = Monitor(machine, repair=is_for_real)
+    sockets = KubeletSockets(Path(settings.kubelet_socket), Path(settings.pod_resources_socket))
+    holders = Holders(sockets, on_change=lambda: None)
+    async with contextlib.aclosing(monitor.observations()) as observations:
+        inventory = (await anext(observations)).inventory
+        if inventory.driver_problem or not inventory.gpus:
+            raise GpuletError(inventory.driver_problem or "no GPU answered; check `nvidia-smi`")
+        inventory = await monitor.refresh()
+        await holders.refresh()
+        users = find_users(inventory, holders.holdings, await monitor.read_usage(()))
+        first = plan_mig(goal, settings, inventory, users)
+        state = Progress.PENDING if first.changes else Progress.SUCCESS
+        if not (is_for_real and first.changes):
+            return MigStatus(goal.name, state, plan=first)
+        if rival := find_rival(machine):
+            return MigStatus(goal.name, Progress.STANDING_BY, rival_text(rival), first)
+        reason = await _work_through(Work(monitor, holders, None), goal, settings, first)
+        return MigStatus(goal.name, Progress.FAILED if reason else Progress.SUCCESS, reason, first)
+
+
+async def _work_through(work: Work, goal: Goal, settings: Settings, left: MigPlan) -> str | None:
+    """Tells what stopped it, if anything did."""
+    planner = functools.partial(plan_mig, goal, settings)
+    while left.changes and not work.hindrance:
+        uuids = {change.uuid for change in left.changes}
+        left = await work.advance(uuids, planner, lambda: True, evict=False)
+    return work.hindrance

@@ -1,0 +1,35 @@
+"""The node's MIG label and where its devices were, for a boot while the API server is away."""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+from gpulet.model.base import Value
+from gpulet.model.mig import Placement
+from gpulet.store.records import DamagedRecord, read_record, write_record
+
+log = logging.getLogger(__name__)
+
+FILE = "mig-choice.json"
+
+
+class MigChoice(Value, frozen=True):
+    format_version: Literal[1]
+    label: str | None = None
+    places: dict[str, tuple[Placement, ...]] = {}
+    """By a GPU's UUID. A device's own UUID follows from its place, and pods hold it by that."""
+
+
+def load_mig_choice(state_dir: Path) -> MigChoice:
+    try:
+        return read_record(state_dir / FILE, MigChoice) or MigChoice(1)
+    except DamagedRecord as error:
+        log.warning("%s; the MIG layout waits for the Node's label", error)
+        return MigChoice(1)
+
+
+def save_mig_choice(state_dir: Path, choice: MigChoice) -> None:
+    try:
+        write_record(state_dir / FILE, choice)
+    except OSError as error:
+        log.warning("cannot write %s: %s", state_dir / FILE, error.strerror)

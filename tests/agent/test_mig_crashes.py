@@ -1,0 +1,79 @@
+"""A change of layout is cut short after each call to the driver in turn, and begun afresh."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from gpulet.agent import mig_work
+from gpulet.agent.holders import Holders
+from gpulet.config.mig_parted import Entry
+from gpulet.config.settings import Settings
+from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.policy.mig.plan import Goal, plan_mig
+from gpulet.sim.nvml.library import SimulatedNvml
+from tests.hardware.watching import observing
+from tests.support import booted
+
+CHANGING_CALLS = ("Create", "Destroy", "SetMigMode")
+PARTS = {"1c.2g.12gb": 2, "1g.6gb": 1}
+
+
+class DyingNvml(SimulatedNvml):
+    """Kills its process once it has made as many changes as a file allows."""
+
+    def __init__(self, library_path):
+        super().__init__(library_path)
+        self._allowance = Path(os.environ["ALLOWANCE_FILE"])
+
+    def _call(self, function, *arguments):
+        code = super()._call(function, *arguments)
+        if "Event" not in function.__name__ and any(w in function.__name__ for w in CHANGING_CALLS):
+            self._allowance.write_text(str(left := int(self._allowance.read_text()) - 1))
+            if left == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return code
+
+
+async def work_on(node, entry):
+    """As a new agent would. Tells what stopped it."""
+    planner = functools.partial(plan_mig, Goal("x", {"x": (entry,)}), Settings())
+    holders = Holders(KubeletSockets(node.root / "none", node.root / "none"), lambda: None)
+    async with observing(node) as (monitor, until):
+        uuids = [gpu.uuid for gpu in (await until()).inventory.gpus]
+        work = mig_work.Work(monitor, holders, None)
+        await work.advance(uuids, planner, lambda: True, evict=False)
+        assert work.hindrance or not planner(monitor.inventory).changes
+        return work.hindrance
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "calls"),
+    [
+        (None, PARTS, 6),
+        (["1g.6gb", "1g.6gb+me"], {"1g.6gb": 1, "2g.12gb": 1}, 4),
+        (["1c.2g.12gb", "1c.2g.12gb"], None, 4),
+    ],
+    ids=["on", "other", "off"],
+)
+async def test_it_converges_after_a_crash_at_any_step(tmp_path, monkeypatch, before, after, calls):
+    monkeypatch.setattr(mig_work, "ADMISSION_SECONDS", 0)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    monkeypatch.setenv("ALLOWANCE_FILE", str(allowance := tmp_path / "allowance"))
+    node, entry = booted(tmp_path, "a30x2"), Entry((0,), after is not None, after)
+    sound = node.machine
+    dying = dataclasses.replace(sound, nvml_loader="tests.agent.test_mig_crashes:DyingNvml")
+    for step in itertools.count(1):
+        node.set_mig("0", before)
+        allowance.write_text(str(step))
+        node.machine = dying
+        if not (hindrance := await work_on(node, entry)):
+            break
+        assert "NVML crashed" in hindrance
+        node.machine = sound
+        assert await work_on(node, entry) is None
+    assert step == calls + 1

@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from gpulet.config.mig_parted import read_mig_parted
+from gpulet.errors import InputError
+
+MANUAL = Path(__file__).parents[2] / "docs/mig.md"
+
+
+def read(tmp_path, text):
+    (tmp_path / "mig.yaml").write_text(text)
+    return read_mig_parted(tmp_path / "mig.yaml")
+
+
+def test_the_example_in_the_manual_is_valid(tmp_path):
+    (text,) = re.findall(
+        r"```yaml\n(version: v1\nmig-configs.*?)```", MANUAL.read_text(), re.DOTALL
+    )
+    whole, cut = read(tmp_path, text).mig_configs["inference"]
+    assert (whole.devices, whole.mig_enabled, whole.filters) == ("all", False, ())
+    assert (cut.devices, cut.filters) == ((0, 1), ("0x233010DE",))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("mig-enabled: false", "missing required field devices"),
+        ("devices: all", "missing required field mig-enabled"),
+        ("devices: al, mig-enabled: false", "did you mean all?"),
+        ("devices: [-1], mig-enabled: false", "devices[0]: Expected int >= 0"),
+        ("devices: all, mig-enabled: true", "mig-devices: it is needed"),
+        ("devices: all, mig-enabled: true, mig-device: {}", "did you mean mig-devices?"),
+        ("devices: all, mig-enabled: false, mig-devices: {1g.5gb: 1}", "mig-enabled is false"),
+        ("devices: all, mig-enabled: true, mig-devices: {1g.5gb: 0}", "every count is 0"),
+        ("devices: all, mig-enabled: true, mig-devices: {5gb: 1}", "'5gb' is not a profile"),
+        ("devices: all, mig-enabled: false, device-filter: A100", "'A100' is not a PCI ID"),
+        ("devices: all, mig-enabled: false, device-filter: 0x20B010DE", "put the value in quotes"),
+    ],
+)
+def test_a_bad_entry_is_refused_by_file_and_key(tmp_path, entry, message):
+    with pytest.raises(InputError, match=r"mig\.yaml: mig-configs\.a\[0\]") as refusal:
+        read(tmp_path, f"version: v1\nmig-configs:\n  a:\n    - {{{entry}}}\n")
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "version: v2", "version: v1\nmig-configs: {}", "version: v1\nmig-configs: {a: []}"]
+)
+def test_a_file_with_no_usable_config_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match=r"version|mig-configs"):
+        read(tmp_path, text)
