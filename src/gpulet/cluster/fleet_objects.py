@@ -16,6 +16,7 @@ from gpulet.model.fleet import (
     GpuNode,
     Workload,
 )
+from gpulet.model.validation import VALIDATED_ANNOTATION
 from gpulet.policy.deploy_labels import NVML_ANNOTATION, PREFIX
 from gpulet.policy.driver_daemon_set import (
     CONTAINER,
@@ -24,7 +25,6 @@ from gpulet.policy.driver_daemon_set import (
     VERSION_ANNOTATION,
 )
 from gpulet.policy.driver_pools import LOADED_VERSION_LABEL, POOL_LABEL, WORKLOAD_LABEL
-from gpulet.policy.upgrade import VALIDATED_ANNOTATION
 
 Content = bytes | msgspec.Raw
 
@@ -153,10 +153,12 @@ def read_node(content: Content) -> GpuNode:
     )
 
 
-def read_driver_pod(content: Content) -> DriverPod:
+def read_driver_pod(content: Content, own_namespace: str) -> DriverPod:
+    """Elsewhere anyone can make a pod that looks like one of the operator's."""
     pod = decode(content, Object)
     metadata, statuses = pod.metadata, pod.status.container_statuses
     main = next((each for each in statuses if each.name == CONTAINER), _ContainerStatus(CONTAINER))
+    revision = metadata.annotations.get(REVISION_ANNOTATION)
     reason = main.state.waiting.reason
     keeps_crashing = reason == "CrashLoopBackOff" and main.restart_count >= MAX_RESTARTS
     return DriverPod(
@@ -165,7 +167,7 @@ def read_driver_pod(content: Content) -> DriverPod:
         metadata.namespace,
         metadata.uid,
         pod.spec.node_name,
-        revision=metadata.annotations.get(REVISION_ANNOTATION),
+        revision=revision if metadata.namespace == own_namespace else None,
         version=metadata.annotations.get(VERSION_ANNOTATION, ""),
         running=main.state.running is not None,
         started=main.started and all(each.started for each in statuses),

@@ -55,7 +55,7 @@ class View:
             api,
             api_path("pods"),
             {"labelSelector": f"{COMPONENT_LABEL}={COMPONENT}"},
-            objects.read_driver_pod,
+            lambda content: objects.read_driver_pod(content, release.namespace),
             self._on_pod,
             key=lambda pod: pod.uid,
         )

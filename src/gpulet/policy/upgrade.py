@@ -10,6 +10,7 @@ from enum import StrEnum
 
 from gpulet.model.cluster_policy import Removal, UpgradePolicy
 from gpulet.model.fleet import DriverPod, GpuNode, NodeChange, Pool, Workload
+from gpulet.model.validation import VALIDATED_ANNOTATION
 from gpulet.policy.deploy_labels import (
     CLIENT_LABELS,
     NVML_ANNOTATION,
@@ -27,7 +28,6 @@ SINCE_ANNOTATION = "gpulet.io/upgrade-since"
 CORDON_ANNOTATION = "gpulet.io/upgrade-cordoned"
 FAILURE_ANNOTATION = "gpulet.io/upgrade-failure"
 FAILED_REVISION_ANNOTATION = "gpulet.io/upgrade-failed-revision"
-VALIDATED_ANNOTATION = "gpulet.io/validated"
 
 LET_GO_SECONDS = 300
 INSTALL_SECONDS = 1800

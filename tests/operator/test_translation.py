@@ -1,0 +1,223 @@
+import random
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gpulet.config.resolve import Given
+from gpulet.errors import InputError
+from gpulet.model.fleet import GpuNode
+from gpulet.policy.cluster_policy import put, translate
+from gpulet.policy.driver_daemon_set import driver_daemon_set
+from gpulet.policy.driver_pools import pool_of, takes_driver
+from gpulet.policy.label_selector import parse_selector, selects
+from tests.support import write_config
+
+OPENSHIFT = yaml.safe_load(Path(__file__).with_name("openshift-policy.yaml").read_text())["spec"]
+UBUNTU = GpuNode("n", "1", os_image="Ubuntu 24.04.1 LTS", kernel="6.8.0-45-generic")
+
+
+def spec(fields):
+    document = {}
+    for key, value in fields.items():
+        is_env = key.endswith("env")
+        put(document, key, [{"name": n, "value": v} for n, v in value.items()] if is_env else value)
+    return document
+
+
+def named(remarks):
+    return [remark.field for remark in remarks]
+
+
+@pytest.fixture
+def settings_for(tmp_path):
+    def read(document):
+        path = write_config(tmp_path / "config", translate(document).config)
+        return Given().with_file(Path(path))
+
+    return read
+
+
+def test_a_policy_that_contradicts_itself_still_gives_pods_their_gpus(settings_for):
+    policy, settings = translate(OPENSHIFT), settings_for(OPENSHIFT)
+    assert (settings.mig_strategy, settings.device_list_strategy) == ("mixed", ("native",))
+    assert named(policy.contradictions) == ["devicePlugin.env.DEVICE_LIST_STRATEGY"]
+    assert named(policy.unhonoured) == [
+        *("dcgm.enabled", "driver.rollingUpdate.maxUnavailable", "operator.use_ocp_driver_toolkit")
+    ]
+    assert policy.chart_values == {"metrics": {"serviceMonitor": {"enabled": True}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "name", "value"),
+    [
+        ({}, "mig_strategy", "single"),
+        ({"gfd.env": {"MIG_STRATEGY": "mixed"}}, "mig_strategy", "mixed"),
+        ({"devicePlugin.env": {"PASS_DEVICE_SPECS": True}}, "pass_device_specs", True),
+        ({"dcgmExporter.env": {"DCGM_EXPORTER_INTERVAL": "5000"}}, "collect_interval", 5000),
+        (
+            {"toolkit.enabled": False, "devicePlugin.env": {"DEVICE_LIST_STRATEGY": "envvar"}},
+            "device_list_strategy",
+            ("envvar",),
+        ),
+        ({"driver.enabled": False, "hostPaths.driverInstallDir": "/d"}, "nvidia_driver_root", "/d"),
+        ({"validator.cuda.env": {"WITH_WORKLOAD": "false"}}, "validation_enabled", False),
+        ({"migManager.enabled": False}, "mig_manager_enabled", False),
+        ({"migManager.config.default": "all-disabled"}, "mig_manager_default", "all-disabled"),
+        (
+            {"sandboxWorkloads": {"enabled": True, "defaultWorkload": "vm-passthrough"}},
+            "workloads_default",
+            "vm-passthrough",
+        ),
+    ],
+)
+def test_fields_become_settings(settings_for, fields, name, value):
+    assert getattr(settings_for(spec(fields)), name) == value
+    assert not translate(spec(fields)).unhonoured
+
+
+@pytest.mark.parametrize(
+    ("fields", "field", "words"),
+    [
+        ({"drivr.enabled": False}, "drivr.enabled", "does not know"),
+        ({"driver.rdma.enable": True}, "driver.rdma.enable", "does not know"),
+        ({"gfd.enabled": False}, "gfd.enabled", "always"),
+        ({"gds.enabled": True}, "gds.enabled", "on the host"),
+        ({"gfd.env": {"ODD": "1"}}, "gfd.env.ODD", "no such variable"),
+        ({"gfd.env": {"FAIL_ON_INIT_ERROR": "true"}}, "gfd.env.FAIL_ON_INIT_ERROR", "waits"),
+        ({"driver.licensingConfig.secretName": "s"}, "driver.licensingConfig.secretName", "vGPU"),
+        (
+            {"sandboxWorkloads": {"enabled": True, "defaultWorkload": "vm-vgpu"}},
+            "sandboxWorkloads.defaultWorkload",
+            "vm-vgpu is refused",
+        ),
+        (
+            {"sandboxWorkloads.enabled": True, "vgpuManager.enabled": True},
+            "vgpuManager.enabled",
+            "licensed",
+        ),
+    ],
+)
+def test_what_is_not_honoured_is_named(fields, field, words):
+    (remark,) = translate(spec(fields)).unhonoured
+    assert remark.field == field and words in remark.reason
+
+
+@pytest.mark.parametrize("part", ["", *(key for key in OPENSHIFT if OPENSHIFT[key])])
+def test_a_new_field_is_named_in_any_part_that_is_on(part):
+    document = yaml.safe_load(yaml.dump(OPENSHIFT))
+    put(document, "sandboxWorkloads.enabled", True)
+    put(document, "vgpuManager.enabled", True)
+    put(document, path := f"{part}.novelty".lstrip("."), "x")
+    assert path in named(translate(document).unhonoured)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"driver.version": 535.1}, "driver.version"),
+        ({"mig.strategy": "both"}, "mig.strategy"),
+        ({"driver": []}, "driver: expected a mapping"),
+        ({"driver.upgradePolicy.maxUnavailable": "half"}, "maxUnavailable"),
+        ({"driver.upgradePolicy.drain.podSelector": "a b"}, "not a label selector"),
+        ({"driver.usePrecompiled": True}, "give the branch"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(fields, message):
+    with pytest.raises(InputError, match=message):
+        translate(spec(fields))
+
+
+def leaves(document, prefix=""):
+    for key, value in document.items():
+        yield prefix + key
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_value_anywhere_causes_another_kind_of_error(seed):
+    dice, outcomes = random.Random(seed), set()
+    for path in leaves(OPENSHIFT):
+        document = yaml.safe_load(yaml.dump(OPENSHIFT))
+        put(document, path, dice.choice([None, "", "x", -1, 1.5, [], [1], [{}], {}, {"a": []}]))
+        try:
+            outcomes.add(translate(document).config["version"])
+        except InputError as error:
+            outcomes.add(type(error))
+    assert outcomes == {"v1", InputError}
+
+
+@pytest.mark.parametrize(
+    ("text", "matches"),
+    [
+        *((text, True) for text in ("", "a", "a=1", "a == 1,!b", "a in (1, 2),b notin (1)")),
+        *((text, False) for text in ("b", "!a", "a!=1", "a=", "a notin (2,1)")),
+    ],
+)
+def test_selectors(text, matches):
+    assert selects(parse_selector(text, "key"), {"a": "1"}) is matches
+
+
+@pytest.mark.parametrize(
+    ("os_image", "tag"),
+    [
+        ("Ubuntu 22.04.5 LTS", "ubuntu22.04"),
+        ("Red Hat Enterprise Linux CoreOS 410.84.202209231843-0 (Ootpa)", "rhcos4.10"),
+        ("Red Hat Enterprise Linux 9.4 (Plow)", "rhel9"),
+        ("SUSE Linux Enterprise Server 15 SP6", "sles15.6"),
+    ],
+)
+def test_the_image_follows_the_nodes_system(os_image, tag):
+    pool = pool_of(GpuNode("n", "1", os_image=os_image), translate({}).driver, {})
+    assert pool.image == f"nvcr.io/nvidia/driver:595.91.07-{tag}"
+
+
+def test_pools_differ_by_kernel_and_label_and_only_the_pod_makes_a_revision():
+    def pool(fields, node=UBUNTU):
+        return pool_of(node, translate(spec(fields)).driver, {})
+
+    precompiled = pool({"driver.usePrecompiled": True, "driver.version": 580})
+    assert precompiled.image.endswith(":580-6.8.0-45-generic-ubuntu24.04")
+    assert pool({"driver.version": "sha256:ab"}).image.endswith("driver@sha256:ab")
+    pinned = GpuNode("n", "1", {"gpulet.io/driver-version": "570.1"}, os_image=UBUNTU.os_image)
+    assert pool({}, pinned) == pool({"driver.version": "600.1"}, pinned)
+    assert len({pool({}).name, precompiled.name, pool({}, pinned).name}) == 3
+    assert pool({}) == pool({"driver.upgradePolicy.autoUpgrade": True, "mig.strategy": "none"})
+    assert pool({}).revision != pool({"driver.env": {"A": "1"}}).revision
+
+
+@pytest.mark.parametrize(
+    ("labels", "default_workload", "takes"),
+    [
+        ({}, None, True),
+        ({"cuda.driver-version.full": "570.1"}, None, False),
+        ({"cuda.driver-version.full": "570.1", "gpu.deploy.driver": "true"}, None, True),
+        ({"gpu.deploy.driver": "false"}, None, False),
+        ({"gpu.deploy.operands": "false"}, None, False),
+        ({"gpu.workload.config": "vm-passthrough"}, None, True),
+        ({"gpu.workload.config": "container"}, "vm-passthrough", True),
+        ({}, "vm-passthrough", False),
+    ],
+)
+def test_which_nodes_take_a_driver(labels, default_workload, takes):
+    node = GpuNode("n", "1", {f"nvidia.com/{key}": value for key, value in labels.items()})
+    assert takes_driver(node, default_workload) is takes
+
+
+def test_the_drivers_pod_gets_rdma_variables_and_files():
+    fields = {
+        "driver.rdma": {"enabled": True, "useHostMofed": True},
+        "driver.env": {"KERNEL_MODULE_TYPE": "open"},
+        "driver.repoConfig.configMapName": "mirror",
+    }
+    driver, files = translate(spec(fields)).driver, {"mirror": ("own.list",)}
+    manifest = driver_daemon_set("gpulet", pool_of(UBUNTU, driver, files), driver, files)
+    pod = manifest["spec"]["template"]["spec"]
+    main, peermem = pod["containers"]
+    variables = [(each["name"], each.get("value")) for each in main["env"]]
+    assert {("USE_HOST_MOFED", "true"), ("KERNEL_MODULE_TYPE", "open")} < set(variables)
+    assert len(dict(variables)) == len(variables)
+    assert peermem["args"] == ["reload_nvidia_peermem"]
+    assert "/etc/apt/sources.list.d/own.list" in [m["mountPath"] for m in main["volumeMounts"]]
+    assert "/usr/src" in [each.get("hostPath", {}).get("path") for each in pod["volumes"]]
