@@ -65,6 +65,16 @@ def test_what_the_operator_overrode_in_a_file_stays_overridden(migrate):
     assert (values["failOnInitError"], values["nvidiaDriverRoot"]) == (False, "/run/nvidia/driver")
 
 
+def test_mig_layouts_are_mounted_and_checked(migrate):
+    given = policy(migManager={"config": {"name": "layouts", "default": "mine"}})
+    layouts = "version: v1\nmig-configs: {mine: [{devices: all, mig-enabled: false}]}"
+    outcome = migrate(listed(given, config_map("layouts", {"config.yaml": layouts})))
+    assert (outcome.status, outcome.env["GPULET_MIG_MANAGER_DEFAULT"]) == (0, "mine")
+    assert outcome.values["extraVolumes"][0]["configMap"] == {"name": "layouts"}
+    assert outcome.env["GPULET_MIG_MANAGER_CONFIG_FILE"].endswith("/config.yaml")
+    assert migrate(listed(given, config_map("layouts", {"config.yaml": "typo: 1"}))).status == 1
+
+
 def test_a_toolkit_on_the_host_keeps_its_strategy_and_handler(migrate):
     env = [{"name": "DEVICE_LIST_STRATEGY", "value": "envvar"}]
     values = migrate(policy(toolkit={"enabled": False}, devicePlugin={"env": env})).values
@@ -72,6 +82,11 @@ def test_a_toolkit_on_the_host_keeps_its_strategy_and_handler(migrate):
         ["envvar"],
         {"handler": "nvidia"},
     )
+
+
+def test_the_labels_of_nvidias_chart_stay_behind(migrate):
+    labels = {"team": "ml", "app.kubernetes.io/managed-by": "gpu-operator"}
+    assert migrate(policy(daemonsets={"labels": labels})).values["podLabels"] == {"team": "ml"}
 
 
 def test_a_contradiction_is_named(migrate):
@@ -113,6 +128,17 @@ def test_in_a_daemon_set_a_flag_beats_a_variable(migrate):
     }
     assert {"--new", "TZ", "CDI_FEATURE_FLAGS"} <= outcome.differences.keys()
     assert "9400" in outcome.differences["host network"]
+
+
+def test_a_script_that_starts_the_plugin_is_not_taken_for_flags(migrate):
+    given = daemon_set(args=["-c", "exec nvidia-device-plugin"])
+    given["spec"]["template"]["spec"]["containers"][1]["command"] = ["/bin/sh"]
+    assert migrate(given).differences["command"].startswith("sh starts the plugin")
+
+
+def test_gkes_plugin_is_refused(migrate):
+    outcome = migrate(daemon_set(containers=[{"name": "nvidia-gpu-device-plugin"}]))
+    assert outcome.status == 2 and "only GKE can stop" in outcome.report
 
 
 def test_a_config_file_mounted_without_a_sidecar(migrate):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpulet.config.counters import read_counters
+from gpulet.config.mig_parted import read_mig_parted
 from gpulet.config.settings import OPTIONS
 from gpulet.migrate.draft import Draft
 from gpulet.migrate.source import Object, Source
@@ -11,7 +12,8 @@ from gpulet.policy.cluster_policy import DRIVER_ROOT, put, translate
 from gpulet.policy.cluster_policy_fields import Fields
 
 BY_KEY = {option.key: option for option in OPTIONS.values()}
-STAYS = "NVIDIA's operator goes on running the driver"
+# NVIDIA's chart adds these to its policy. They would be untrue of the agent's pods.
+CHARTS_LABELS = ("helm.sh/chart", "app.kubernetes.io/managed-by")
 
 
 class OperatorDraft(Draft):
@@ -22,6 +24,9 @@ class OperatorDraft(Draft):
         self.runs_driver = translation.driver is not None
         self.runs_toolkit = self._fields.take("toolkit.enabled", bool, True)
         self.values |= translation.chart_values
+        labels = self.values.pop("podLabels", {})
+        if own := {key: value for key, value in labels.items() if key not in CHARTS_LABELS}:
+            self.values["podLabels"] = own
         self._carry_files(translation)
         self._carry_settings(translation.config)
         self._account_for(translation)
@@ -34,6 +39,8 @@ class OperatorDraft(Draft):
         )
         counters = self._as_created("dcgmExporter", translation.counters_files)
         self.mount_file(OPTIONS["collectors"], counters, "dcgm-metrics.csv", read_counters)
+        layouts = self._as_created("migManager", translation.mig_files)
+        self.mount_file(BY_KEY["migManager.configFile"], layouts, "config.yaml", read_mig_parted)
 
     def _as_created(self, part: str, files: Files) -> Files:
         if files.data and not self._fields.take(f"{part}.config.create", bool, False):
@@ -44,9 +51,7 @@ class OperatorDraft(Draft):
     def _carry_settings(self, config: Object) -> None:
         has_files = self.file_settings != []
         for key, value in _flat({key: part for key, part in config.items() if key != "version"}):
-            if key not in BY_KEY:
-                self.differ(key, "the agent has no such setting")
-            elif value != BY_KEY[key].default or (has_files and key.startswith("flags.")):
+            if value != BY_KEY[key].default or (has_files and key.startswith("flags.")):
                 self.set(BY_KEY[key].name, value)
         # NVIDIA's operator overrides these three, whatever a file says.
         if self.runs_toolkit and (
@@ -66,8 +71,9 @@ class OperatorDraft(Draft):
         if self.runs_driver:
             self.differ(
                 "driver, gds, gdrcopy",
-                f"{STAYS}, with these settings, since replacing its pod would end every GPU "
-                "process. Its toolkit, validator and Node Feature Discovery stay with it",
+                "NVIDIA's operator goes on running the driver with these settings, since replacing "
+                "its pod would end every GPU process. "
+                "Its toolkit, validator and Node Feature Discovery stay with it",
             )
             self.set("observer_namespaces", (self.source.namespace,))
         self.differ("nodes", "the agent runs on every Linux node, and idles on those with no GPU")

@@ -111,7 +111,8 @@ class PluginDraft(Draft):
         fields, spec = self._fields, as_workload(self.source.document).spec.template.spec
         main = stack.main_container(spec)
         assert main is not None
-        if GKE_PLUGIN in (main.name, *(PurePosixPath(word).name for word in main.command[:1])):
+        program = PurePosixPath(*main.command[:1]).name
+        if GKE_PLUGIN in (main.name, program):
             raise InputError(
                 "this is GKE's plugin, which only GKE can stop; see platforms/gke.yaml"
             )
@@ -120,8 +121,13 @@ class PluginDraft(Draft):
         for name in ("NODE_LABEL", "FALLBACK_STRATEGIES"):
             given[name] = stack.setting(spec, name) or ""
         # The first to give a setting wins, and a flag beats a variable.
-        for word, text in _flags(main):
-            self._carry_named(BY_FLAG.get(word.lstrip("-")), text, word)
+        if program and program not in stack.PLUGIN_NAMES:
+            self.differ(
+                "command", f"{program} starts the plugin; put any flags into the chart's args"
+            )
+        else:
+            for word, text in _flags(main):
+                self._carry_named(BY_FLAG.get(word.lstrip("-")), text, word)
         for name, value in given.items():
             if value is None:
                 self.differ(name, "its value comes from elsewhere; add it to the chart's env")
@@ -203,7 +209,8 @@ class PluginDraft(Draft):
             )
         elif not self.anywhere("device_list_strategy"):
             self.differ(
-                "deviceListStrategy", "it is native, not envvar: no runtime of NVIDIA's is needed"
+                "deviceListStrategy",
+                "the default is native, not envvar, and needs no NVIDIA runtime",
             )
         if "imagePullSecrets" in self.values:
             self.differ("imagePullSecrets", "create them in gpulet's namespace too")

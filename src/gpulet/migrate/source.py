@@ -163,7 +163,7 @@ def read_as_file(text: str, read: Callable[[Path], T]) -> T:
     """Gives text to a reader of files. An error names no file, since only the caller can."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "text")
-        path.write_text(text)
+        path.write_text(text, "utf-8")
         try:
             return read(path)
         except InputError as error:
