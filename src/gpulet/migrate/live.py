@@ -53,7 +53,7 @@ async def with_config_maps(reader: Reader, source: Source, names: Iterable[str])
 
 
 async def find_reliance(reader: Reader, source: Source) -> Reliance | None:
-    """Unlike doctor's census it counts DaemonSets, since a monitor loses its GPUs too."""
+    """`None` if the pods could not be read."""
     found: Reliance = Counter()
     evidence = Evidence(Target())
 
@@ -62,7 +62,9 @@ async def find_reliance(reader: Reader, source: Source) -> Reliance | None:
             return
         owner, namespace = pod.owner, pod.metadata.namespace
         subject = f"{owner.kind.lower()}/{namespace}/{owner.name}" if owner.kind else pod.subject
-        findings = variable_for_request(Case(pod, subject, evidence, frozenset()))
+        # Doctor excuses a DaemonSet as a monitor, but here a monitor loses its GPUs too.
+        unowned = replace(pod, metadata=replace(pod.metadata, owner_references=()))
+        findings = variable_for_request(Case(unowned, subject, evidence, frozenset()))
         signs = [finding.evidence[0] for finding in findings]
         runtime_class = pod.spec.runtime_class_name
         if not signs and runtime_class.startswith("nvidia") and not wants_gpu(pod.spec):
