@@ -118,10 +118,13 @@ def test_the_bundle_has_the_evidence_and_no_secret(cluster, laptop, tmp_path):
         crash(made, secret)
     stalled = cluster.add(workload("ReplicaSet", "r", cluster.pod, replicas=1))
     cluster.add(event(stalled, "FailedCreate", f"a webhook denied DB_PASS={secret}"))
+    refused = cluster.add(workload("ReplicaSet", "s", cluster.pod, replicas=1))
+    cluster.add(event(refused, "FailedCreate", f'denied: EnvVar{{Name:"db", Value:"{secret}"}}'))
     cluster.logs["job", "main"] = f"{secret} CUDA out of memory"
     cluster.logs["gpulet-a", "agent"] = (
         f"serving 4 GPUs\n+ echo {secret}\n+ FROM_REF=hunter2\nvia http://me:hunter2@proxy\n"
         'Authorization: Bearer hunter2\n{"password": "hunter2"}\nrun --token hunter2\n'
+        "GET https://store/driver.run?sig=hunter2\nlicence_key: hunter2\n"
     )
     path = tmp_path / "bundle.tgz"
     assert gpulet("doctor", "--bundle", path, env=laptop).returncode == 1

@@ -27,13 +27,17 @@ SECRETS = re.compile(
     r"""
     -----BEGIN[\s\S]*?(?:-----END.*|\Z)
     | (?<=://)[^\s/]*(?=@)
+    | (?<=\?)[\w.-]{1,40}=\S+
     | \b(?:eyJ|gh[pousr]_|hf_|nvapi-|sk-|AKIA)[\w.+/=-]{12,}
     | (?i:(?:passw|secret|token|credential|authorization|api.?key|access.?key)\w{0,20}["'=:\s]
+        | (?:[_-]key|[_-]pass|pwd)\\?["']?[=:]
         | \bbearer\s).*
     """,
     re.VERBOSE,
 )
-ASSIGNMENT = re.compile(r"""(\b[A-Z][A-Z0-9_]{2,}=|\s--?[a-z][\w-]*=)("[^"]*"|'[^']*'|\S+)""")
+ASSIGNMENT = re.compile(
+    r"""(\b[A-Z][A-Z0-9_]{2,}=|\s--?[a-z][\w-]*=|\b[Vv]alue"?: ?)("[^"]*"|'[^']*'|\S+)"""
+)
 
 
 def write_bundle(

@@ -5,10 +5,12 @@ import re
 import tomllib
 
 SECRET = re.compile(
-    r"auth|passw|secret|token|credential|header|username|api.?key|access.?key|(\b|_)env\b",
+    r"auth|passw|secret|token|credential|header|username|api.?key|access.?key|[_-]key\b"
+    r"|(\b|_)env\b",
     re.IGNORECASE,
 )
 URL_CREDENTIALS = re.compile(r"(?<=://)\S*@|^[^\s/:]+:\S*@")
+URL_QUERY = re.compile(r"(?<=\?)[\w.-]{1,40}=\S+")
 REMOVED = "(removed)"
 
 
@@ -34,5 +36,6 @@ def without_secrets(value: object, is_secret: bool = False) -> object:
         return [without_secrets(inner, is_secret) for inner in value]
     if isinstance(value, str) and value:
         is_secret = is_secret or bool(SECRET.search(value.partition("=")[0]) and "=" in value)
-        return REMOVED if is_secret else URL_CREDENTIALS.sub(f"{REMOVED}@", value)
+        without_login = URL_CREDENTIALS.sub(f"{REMOVED}@", value)
+        return REMOVED if is_secret else URL_QUERY.sub(REMOVED, without_login)
     return value
