@@ -16,6 +16,7 @@ from gpulet.doctor.node.catalogue import CHECKS
 from gpulet.doctor.node.gather import host as host_module
 from gpulet.hardware.machine import Machine, Root
 from gpulet.model.findings import NodeReport
+from gpulet.sim.state import CLIENTS_FILE
 from tests.doctor.node.host import CONTAINERD, CRI, NVIDIA, TOOLKIT, containerd
 from tests.support import healthy, status_when
 
@@ -48,6 +49,7 @@ async def test_a_healthy_node_under_gpulet_has_no_finding(rig, profile, count, p
 
 
 def test_it_only_reads(stack):
+    (stack.sim.root / CLIENTS_FILE).touch()  # The simulated NVML would make it.
     before = files_in(stack.folder)
     report = examine(stack.settings, None)
     assert files_in(stack.folder) == before
