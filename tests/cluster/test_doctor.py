@@ -4,8 +4,12 @@
 """
 
 import json
+import os
+import sys
+from pathlib import Path
 
-from .harness import kubectl, run, wait_until, wrapped_containerd
+from .harness import Pod, kubectl, run, wait_until, wrapped_containerd
+from .harness.chart import Release
 from .harness.pod import pod_manifest
 
 NO_NRI = "--nri-socket="
@@ -145,3 +149,27 @@ def test_a_quota_keeps_a_deployments_pod_from_being_created(cluster, agent):
         wait_until("all is well", lambda: not findings(agent, "deployment/train", LAPTOP))
     finally:
         kubectl("delete", "deployment/train", "quota/gpus", "--ignore-not-found")
+
+
+def kubectl_doctor(*arguments):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return kubectl("gpulet", "doctor", LAPTOP, *arguments, env=env, allowed_statuses=(0, 1))
+
+
+def test_the_chart_is_all_clear_and_its_report_lapses_with_it(cluster):
+    with Release() as release:
+        release.ready_pod()
+        cluster.wait_for_gpus(8)
+        pods = [cluster.run_pod(image="alma-9", gpus=2), cluster.run_pod()]
+        manifest = pod_manifest(gpus=1, command=["true"])
+        manifest["spec"]["restartPolicy"] = "Never"
+        pods.append(Pod(cluster.create(manifest)))
+        wait_until("the job ends", lambda: pods[-1].get()["status"]["phase"] == "Succeeded")
+        wait_until("the agent reports", lambda: "agentIsPod" in json.dumps(cluster.node()))
+        for target in ([], ["node/lab"], *([pod.name] for pod in pods)):
+            assert "No problem found" in kubectl_doctor(*target)
+        assert "No problem found in node/lab" in release.cli("doctor")
+
+        release.uninstall()
+        wait_until("the plugin is missed", lambda: "ERROR plugin-absent" in kubectl_doctor())
+        assert "the agent that last reported no longer runs" in kubectl_doctor()

@@ -85,6 +85,27 @@ def test_the_variable_in_place_of_a_request(broken):
     assert cluster.diagnose().is_well
 
 
+@pytest.mark.parametrize("excuse", ["monitor", "observer", "finished"])
+def test_a_pod_that_is_meant_to_use_the_variable_is_blamed_only_if_it_sees_no_gpu(excuse, broken):
+    cluster = OneNode(gpulet=True)
+    cluster.main |= {"resources": {}, "env": variables(NVIDIA_VISIBLE_DEVICES="all")}
+    if excuse == "monitor":
+        cluster.pod["metadata"]["ownerReferences"] = [{"kind": "DaemonSet", "name": "monitor"}]
+    elif excuse == "observer":
+        publish(cluster.node, observer_namespaces=("default",))
+    else:
+        cluster.pod["status"]["phase"] = "Succeeded"
+    cluster.logs["job", "main"] = NO_DRIVER if broken else "done"
+    assert_finds(cluster, broken, "relies-on-variable", "no-gpu-requested")
+
+
+@pytest.mark.parametrize("phase", ["Succeeded", "Failed"])
+def test_a_finished_pods_privilege_harms_no_one(phase):
+    cluster = OneNode()
+    cluster.main["securityContext"], cluster.pod["status"]["phase"] = {"privileged": True}, phase
+    assert cluster.diagnose().is_well and cluster.diagnose("job").is_well
+
+
 def test_the_variable_beside_a_request_matters_under_envvar_only(broken):
     cluster = OneNode(gpulet=not broken)
     cluster.main["env"] = variables(NVIDIA_VISIBLE_DEVICES="all")
@@ -217,6 +238,7 @@ REJECTED = "UnexpectedAdmissionError"
     ("id", "reason", "message"),
     [
         ("admitted-before-plugin", REJECTED, "Allocate failed due to no healthy devices present"),
+        ("allocation-outdated", REJECTED, "previously allocated devices are no longer healthy"),
         ("preference-failed", REJECTED, "device plugin GetPreferredAllocation rpc failed with err"),
         ("kubelet-miscounts", REJECTED, f"unavailable for {GPU}. Requested: 1, Available: 0"),
         ("too-many-replicas", REJECTED, "maximum request size for shared resources is 1; found 2"),

@@ -54,4 +54,11 @@ def _examine(situation: Situation, status: Status, holdings: tuple[Holding, ...]
     from gpulet.doctor.node.judge import judge
 
     answers = Answers(Observation(situation.inventory), holdings)
-    return as_annotation(judge(gather(situation.settings, situation.machine, answers, status)))
+    settings = situation.settings
+    report = judge(gather(settings, situation.machine, answers, status))
+    facts = replace(
+        report.facts,
+        observer_namespaces=tuple(settings.observer_namespaces),
+        agent_is_pod=not settings.kubeconfig,
+    )
+    return as_annotation(replace(report, facts=facts))

@@ -26,11 +26,13 @@ from gpulet.doctor.target import parse_target
 from gpulet.doctor.text import render
 from gpulet.errors import GpuletError, InputError
 from gpulet.model.findings import Unchecked
+from gpulet.model.status import Status
 from gpulet.system.files import read_if_present
 from gpulet.system.logs import printable
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 NO_KUBECONFIG = "no kubeconfig was found; set KUBECONFIG, or give --kubeconfig"
+IN_AGENTS_POD = "the agent's account may not read it; run `kubectl gpulet doctor`"
 
 
 def run(call: Namespace) -> int:
@@ -40,7 +42,10 @@ def run(call: Namespace) -> int:
     evidence = Evidence(parse_target(call.target, namespace), _kubectl_flags(call))
     if call.bundle and (os.path.isdir(call.bundle) or not Path(call.bundle).parent.is_dir()):
         raise InputError(f"--bundle {call.bundle}: name a file in a folder that exists")
-    if access:
+    status = _agent_status(settings)
+    if access and access.is_service_account and status and not call.target:
+        evidence.unchecked.append(Unchecked("the cluster", IN_AGENTS_POD))
+    elif access:
         with _progress() as progress:
             asyncio.run(gather(Reader(access.api, progress), evidence))
     elif call.target:
@@ -49,8 +54,10 @@ def run(call: Namespace) -> int:
         evidence.unchecked.append(Unchecked("the cluster", NO_KUBECONFIG))
 
     # A laptop's own GPU has nothing to do with the cluster.
-    may_be_node = not access or os.path.exists(os.path.dirname(settings.kubelet_socket))
-    local = _examine_this_node(settings) if may_be_node and sys.platform == "linux" else None
+    may_be_node = status or not access or os.path.exists(os.path.dirname(settings.kubelet_socket))
+    local = None
+    if may_be_node and sys.platform == "linux":
+        local = _examine_this_node(settings, status)
     if local:
         add_local_node(evidence, local)
     elif not access:
@@ -80,12 +87,15 @@ def _kubectl_flags(call: Namespace) -> tuple[str, ...]:
     return tuple(f"{flag}={value}" for flag, value in given.items() if value)
 
 
-def _examine_this_node(settings: Settings) -> LocalNode | None:
+def _agent_status(settings: Settings) -> Status | None:
+    with contextlib.suppress(GpuletError):
+        return fetch_status(Path(settings.state_dir)) if sys.platform == "linux" else None
+    return None
+
+
+def _examine_this_node(settings: Settings, status: Status | None) -> LocalNode | None:
     from gpulet.doctor.node import examine  # It needs Linux.
 
-    status = None
-    with contextlib.suppress(GpuletError):
-        status = fetch_status(Path(settings.state_dir))
     if (report := examine(settings, status)) is None:
         return None
     name, boot_id = settings.node_name or socket.gethostname(), read_if_present(BOOT_ID)

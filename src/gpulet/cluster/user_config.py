@@ -20,6 +20,7 @@ from gpulet.system.files import read_if_present
 class Access(NamedTuple):
     api: Api
     namespace: str
+    is_service_account: bool = False
 
 
 class _Entry(NamedTuple):
@@ -38,7 +39,7 @@ def find_cluster(kubeconfig: str | None, context: str | None) -> Access | None:
         raise InputError(f"{next(iter(documents))}: no current-context is set; give --context")
     if has_credentials(None):
         namespace = read_if_present(SERVICE_ACCOUNT / "namespace") or "default"
-        return Access(Api(None), namespace.strip())
+        return Access(Api(None), namespace.strip(), is_service_account=True)
     return None
 
 

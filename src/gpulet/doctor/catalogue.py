@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpulet.model.findings import Finding, Severity
+from gpulet.model.findings import DRIVER_CAUSES, GPU_CAUSES, Finding, Severity
 
 
 class Cause(NamedTuple):
@@ -21,11 +21,8 @@ def _warning(summary: str, symptom_of: str = "") -> Cause:
 
 
 # IDs that CHECKS lacks are those of the node's own catalogue.
-DRIVER_DOWN = (
-    "no-gpu gpu-bound-elsewhere module-unsigned driver-missing driver-mismatch driver-not-loaded "
-    "driver-unusable device-nodes-missing"
-)
-GPU_DOWN = "gpu-unreachable gpu-fault gpu-init-failed fabric-not-ready mig-empty mig-unreadable"
+DRIVER_DOWN = " ".join([*DRIVER_CAUSES, "device-nodes-missing"])
+GPU_DOWN = " ".join([*GPU_CAUSES, "gpu-init-failed"])
 REQUEST_IGNORED = (
     "volume-mounts-ignored envvar-ignored cdi-disabled operator-ignores-mounts "
     "operator-ignores-variable"
@@ -46,8 +43,19 @@ UNHEALTHY = f"{GPU_DOWN} {NO_CAPACITY} plugin-saw-xid device-withheld recovered-
 NOT_DELIVERED = (
     f"{DRIVER_DOWN} {REQUEST_IGNORED} {OLD_REPLY} runtime-not-selected resource-misspelt "
     "sandboxed-runtime volume-over-driver cuda-devices-hidden variable-overrides-request "
-    "device-group-missing device-gone"
+    "device-group-missing device-gone default-runtime-not-nvidia"
 )
+
+# What explains a node's own findings, and is out of the node's sight.
+CAUSES_FROM_AFAR = {
+    "driver-missing": "driver-unsigned driver-blocked",
+    "driver-not-loaded": "driver-unsigned driver-blocked",
+    "no-device-plugin": f"{PLUGIN_BROKEN} system-pod-failing",
+    "plugin-not-registered": PLUGIN_BROKEN,
+    "config-refused": "config-key-missing",
+    "mig-empty": "mig-config-failed",
+    "mps-daemon-down": "plugin-mps-down",
+}
 
 # A node's findings that reach a pod which looks well, by whether the pod asks for a GPU.
 SILENT_CAUSES = {
@@ -97,7 +105,11 @@ CHECKS = {
     "replicas-share-gpu": _warning("Replicas that a container asks for may be of one GPU"),
     "mps-own-shm": _error("The pod's own /dev/shm hides that of the MPS daemon"),
     # Admission and start
-    "admitted-before-plugin": _error("The kubelet took the pod before the plugin had registered"),
+    "admitted-before-plugin": _error(
+        "The kubelet took the pod before the plugin had registered", UNHEALTHY),
+    "allocation-outdated": _error(
+        "The devices that the pod held are unhealthy, or no longer offered",
+        f"device-gone {UNHEALTHY}"),
     "bound-without-gpus": _error("The pod was bound to a node that had too few GPUs free"),
     "preference-failed": _error("The plugin failed to choose GPUs for the pod", UNHEALTHY),
     "kubelet-miscounts": _error(
@@ -163,15 +175,21 @@ CHECKS = {
     "plugin-driver-not-loaded": _error(
         "The kernel module is not loaded", f"{DRIVER_DOWN} driver-unsigned driver-blocked"),
     "plugin-gpu-lost": _error("A GPU has fallen off the bus", GPU_DOWN),
-    "plugin-saw-xid": _error("NVIDIA's plugin withdrew a GPU after an XID, and never returns it"),
+    "plugin-saw-xid": _error(
+        "NVIDIA's plugin withdrew a GPU after an XID, and never returns it",
+        f"{GPU_DOWN} recovered-gpu-withheld"),
     "plugin-cannot-register": _error(
         "The plugin cannot reach the kubelet's socket", "kubelet-unreachable"),
     "plugin-bad-config": _error("NVIDIA's plugin refuses its config"),
-    "plugin-bad-mig": _error("The MIG layout does not suit the MIG strategy", "mig-config-failed"),
-    "plugin-lacks-privilege": _error("NVIDIA's plugin may not query the MIG devices"),
+    "plugin-bad-mig": _error(
+        "The MIG layout does not suit the MIG strategy", "mig-config-failed mig-empty"),
+    "plugin-lacks-privilege": _error(
+        "NVIDIA's plugin may not query the MIG devices", "mig-unreadable"),
     "plugin-mps-down": _error("NVIDIA's plugin is waiting for the MPS daemon"),
-    "driver-unsigned": _error("Secure Boot rejects the driver container's kernel module"),
-    "driver-blocked": _error("Another driver, such as nouveau, holds the GPUs"),
+    "driver-unsigned": _error(
+        "Secure Boot rejects the driver container's kernel module", "module-unsigned"),
+    "driver-blocked": _error(
+        "Another driver, such as nouveau, holds the GPUs", "gpu-bound-elsewhere"),
 }
 # fmt: on
 

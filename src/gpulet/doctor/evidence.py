@@ -66,6 +66,8 @@ class Evidence:
 
     # By the node's name.
     reports: dict[str, NodeReport] = field(default_factory=dict)
+    doubts: dict[str, Unchecked] = field(default_factory=dict)
+    """Why a report was set aside, or may be out of date."""
     usage: dict[str, dict[str, int]] | None = None
     holders: dict[str, list[Holder]] = field(default_factory=dict)
     stack_pods: dict[str, list[Pod]] = field(default_factory=dict)
@@ -109,13 +111,19 @@ class Evidence:
         """Those that should offer GPUs.
 
         NVIDIA's plain manifest runs its plugin on every node, so a plugin's pod only counts as a
-        sign of GPUs while no node shows a better one.
+        sign of GPUs while no node shows a better one. An agent that fails cannot tell either way.
         """
         nodes = (self.nodes or {}).values()
-        certain = [node for node in nodes if _shows_gpus(node) or node.name in self.reports]
+        certain = [node for node in nodes if _shows_gpus(node) or self._agent_shows_gpus(node.name)]
         if certain or self.target.kind == "node":
             return certain
-        return [node for node in nodes if self.pods_in_role(node.name, stack.Role.PLUGIN)]
+        unknown = (node for node in nodes if node.name not in self.reports)
+        return [node for node in unknown if self.pods_in_role(node.name, stack.Role.PLUGIN)]
+
+    def _agent_shows_gpus(self, node: str) -> bool:
+        if node in self.reports:
+            return self.facts(node).has_gpu
+        return any(pod.is_failing for pod in self.pods_in_role(node, stack.Role.AGENT))
 
 
 def _shows_gpus(node: Node) -> bool:

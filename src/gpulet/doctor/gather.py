@@ -11,6 +11,7 @@ from gpulet.doctor.census import PodCensus, take_report
 from gpulet.doctor.evidence import Evidence, LocalNode
 from gpulet.doctor.objects import ConfigMap, Event, Node, Pod, Quota, RuntimeClass, Workload
 from gpulet.doctor.reader import Reader, T
+from gpulet.doctor.reports import weigh_reports
 from gpulet.doctor.resources import gpu_counts, gpus_offered, wants_gpu
 from gpulet.doctor.target import CLUSTER, KINDS, Target, object_path
 from gpulet.errors import InputError
@@ -27,6 +28,7 @@ MOST_LOGS = MOST_WORKLOADS = 20
 async def gather(reader: Reader, evidence: Evidence) -> None:
     gathering = _Gathering(reader, evidence)
     evidence.was_read = await gathering.read_target()
+    weigh_reports(evidence)
     if not reader.is_cut_off:
         await gathering.read_surroundings()
     evidence.unchecked += reader.unchecked
@@ -40,7 +42,10 @@ def add_local_node(evidence: Evidence, local: LocalNode) -> None:
     if name is None and evidence.target.kind == CLUSTER:
         name = local.name
     if name and (local.as_root or name not in evidence.reports):
-        evidence.reports[name] = local.report
+        observers = evidence.facts(name).observer_namespaces
+        facts = replace(local.report.facts, observer_namespaces=observers)
+        evidence.reports[name] = replace(local.report, facts=facts)
+        evidence.doubts.pop(name, None)
 
 
 class _Gathering:

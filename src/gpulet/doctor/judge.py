@@ -1,12 +1,13 @@
 """Runs every check over the evidence. Nothing is read or printed here."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec.structs import replace
 
-from gpulet.doctor.catalogue import SILENT_CAUSES
+from gpulet.doctor.catalogue import CAUSES_FROM_AFAR, SILENT_CAUSES
 from gpulet.doctor.checks import nodes, pod_messages, pod_on_node, pod_spec, toolkit, workloads
 from gpulet.doctor.checks.case import Case
 from gpulet.doctor.checks.pending import explain_pending, shape_of
@@ -40,6 +41,7 @@ def judge(evidence: Evidence) -> Diagnosis:
     shapes = _pending_by_shape(evidence.pods)
     about_pods = [
         *_pod_findings(evidence),
+        *_findings_of_unread_pods(evidence),
         *(explain_pending(alike, evidence) for alike in shapes[:MOST_PENDING_SHAPES]),
     ]
     concerned = _concerned_nodes(evidence, about_pods)
@@ -81,7 +83,8 @@ def _pod_findings(evidence: Evidence) -> Iterator[Located]:
         checks += pod_on_node.CHECKS if node and not pod.has_ended else ()
         found = [each for check in checks for each in check(case)]
         if report := evidence.reports.get(node):
-            found += _reported(report.pod_findings.get(pod.metadata.uid, ()), pod.subject)
+            own = report.pod_findings.get(pod.metadata.uid, ())
+            found += [_reported(each, pod.subject, node, evidence) for each in own]
         yield from (Located(each, frozenset(filter(None, [node]))) for each in found)
 
     for workload in evidence.workloads:
@@ -91,6 +94,16 @@ def _pod_findings(evidence: Evidence) -> Iterator[Located]:
             case = Case(unborn, workload.subject, evidence, offered)
             found += [each for check in pod_spec.CHECKS for each in check(case)]
         yield from map(Located, found)
+
+
+def _findings_of_unread_pods(evidence: Evidence) -> Iterator[Located]:
+    """Without the cluster's list of pods, a node's word for its own is all there is."""
+    if evidence.usage is not None or not evidence.target.is_wide:
+        return
+    for name, report in evidence.reports.items():
+        for each in itertools.chain(*report.pod_findings.values()):
+            subject = f"pod/{each.subject.removeprefix('pod/')}"
+            yield Located(_reported(each, subject, name, evidence), frozenset([name]))
 
 
 def _concerned_nodes(evidence: Evidence, about_pods: list[Located]) -> set[str]:
@@ -103,17 +116,24 @@ def _concerned_nodes(evidence: Evidence, about_pods: list[Located]) -> set[str]:
 def _node_findings(evidence: Evidence, concerned: set[str]) -> Iterator[Located]:
     for name, report in evidence.reports.items():
         if name in concerned:
-            for each in _reported(report.findings, f"node/{name}"):
-                yield Located(each, frozenset([name]), is_of_node=True)
+            for each in report.findings:
+                found = _reported(each, f"node/{name}", name, evidence)
+                yield Located(found, frozenset([name]), is_of_node=True)
     for node in evidence.gpu_nodes():
         for check in (*nodes.CHECKS, *toolkit.CHECKS) if node.name in concerned else ():
             for each in check(node, evidence):
                 yield Located(each, frozenset([node.name]), is_of_node=True)
 
 
-def _reported(findings: Iterable[Finding], subject: str) -> list[Finding]:
-    """A node may speak only of itself and its pods."""
-    return [replace(each, subject=subject, symptoms=()) for each in findings]
+def _reported(finding: Finding, subject: str, node: str, evidence: Evidence) -> Finding:
+    """A node may speak only of itself and its pods, and knows nothing of where it is read."""
+    remedy, fix = finding.remedy, finding.fix
+    if fix and fix.startswith("kubectl "):
+        fix = evidence.kubectl() + fix.removeprefix("kubectl")
+    elif fix:
+        remedy += f". On {node}:"
+    causes = (*finding.symptom_of, *CAUSES_FROM_AFAR.get(finding.id, "").split())
+    return replace(finding, subject=subject, remedy=remedy, fix=fix, symptom_of=causes, symptoms=())
 
 
 def _split_by_bearing(
@@ -144,8 +164,9 @@ def _unchecked_on_nodes(evidence: Evidence, concerned: set[str]) -> Iterator[Unc
             gaps[gap].append(name)
     unreported = Unchecked("the driver and runtime", "no agent reports; run `gpulet doctor` there")
     for node in evidence.gpu_nodes():
-        if node.name in concerned and node.name not in evidence.reports:
-            gaps[unreported].append(node.name)
+        doubt = evidence.doubts.get(node.name)
+        if node.name in concerned and (doubt or node.name not in evidence.reports):
+            gaps[doubt or unreported].append(node.name)
     return (Unchecked(f"{gap.what} on {some(names)}", gap.why) for gap, names in gaps.items())
 
 
@@ -156,7 +177,8 @@ def _examined(evidence: Evidence) -> str:
         return target.subject + ("" if asks else ", which has no GPU limit")
     if not target.is_wide:
         return f"{target.subject} (pods: {len(pods):,})"
-    names = {*(node.name for node in evidence.gpu_nodes()), *evidence.reports}
-    if evidence.nodes is None and names:
-        return f"node/{names.pop()}"
+    if evidence.nodes is None and evidence.reports:
+        return f"node/{next(iter(evidence.reports))}"
+    names = {node.name for node in evidence.gpu_nodes()}
+    names.update(name for name in evidence.reports if evidence.facts(name).has_gpu)
     return f"{target.subject} (GPU nodes: {len(names):,}; GPU pods: {len(pods):,})"

@@ -30,7 +30,11 @@ ROLES_BY_NAME = {
 
 def role_of(container: Container) -> Role | None:
     program = container.command[0].rpartition("/")[2] if container.command else ""
-    if "gpulet" in program + container.image and "agent" in container.command + container.args:
+    # A mirror may rename the image, whose default command is the agent.
+    names = (program, container.image, *(variable.name for variable in container.env))
+    words = container.command + container.args
+    is_agent = "agent" in words or (not words and "gpulet" in container.image.rpartition("/")[2])
+    if is_agent and any("gpulet" in name.lower() for name in names):
         return Role.AGENT
     return Role.PLUGIN if program in PLUGIN_NAMES else ROLES_BY_NAME.get(container.name)
 

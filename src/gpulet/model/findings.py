@@ -7,6 +7,18 @@ from gpulet.model.base import Value
 
 NODE_ANNOTATION = "gpulet.io/findings"
 
+# Whatever keeps the driver from working explains most of what goes wrong after it.
+DRIVER_CAUSES = (
+    "no-gpu",
+    "gpu-bound-elsewhere",
+    "module-unsigned",
+    "driver-missing",
+    "driver-mismatch",
+    "driver-not-loaded",
+    "driver-unusable",
+)
+GPU_CAUSES = ("gpu-unreachable", "gpu-fault", "fabric-not-ready", "mig-empty", "mig-unreadable")
+
 
 class Severity(enum.StrEnum):
     ERROR = "error"
@@ -37,6 +49,7 @@ class Unchecked(Value, frozen=True):
 class NodeFacts(Value, frozen=True, omit_defaults=True):
     """What only a program on the node can know, and checks of pods need. `None` is unknown."""
 
+    has_gpu: bool = True
     platform: str | None = None
     driver_version: str | None = None
     driver_loaded_at: float | None = None
@@ -50,6 +63,10 @@ class NodeFacts(Value, frozen=True, omit_defaults=True):
     has_nri: bool | None = None
     restricted_nodes: dict[str, int] = {}
     """The group of each device node that not every user may open."""
+    disabled: dict[str, int] = {}
+    """How many devices of each resource an operator has taken out of service."""
+    observer_namespaces: tuple[str, ...] = ()
+    agent_is_pod: bool = False
 
 
 class NodeReport(Value, frozen=True):

@@ -28,7 +28,7 @@ def capacity(node: Node, evidence: Evidence) -> Iterator[Finding]:
     elif lines := [
         f"{healthy.get(name, 0)} of {count} {name} are allocatable"
         for name, count in offered.items()
-        if healthy.get(name, 0) < count
+        if healthy.get(name, 0) + evidence.facts(node.name).disabled.get(name, 0) < count
     ]:
         conditions = (c for c in node.status.conditions if c.type == Settings.condition_type)
         lines += [condition.message for condition in conditions if condition.status == "False"]

@@ -75,8 +75,13 @@ def missing_limit(case: Case) -> Iterator[Finding]:
 
 
 def variable_for_request(case: Case) -> Iterator[Finding]:
+    pod = case.pod
+    is_monitor = pod.owner.kind == "DaemonSet"
+    is_observer = pod.metadata.namespace in case.facts.observer_namespaces
+    may_be_meant = is_observer or is_monitor or pod.status.phase == "Succeeded"
     for container in _without_gpus(case):
-        if value := granting_value(container):
+        is_harmless = may_be_meant and container.name not in case.blind_containers
+        if (value := granting_value(container)) and not is_harmless:
             evidence = [f"container {container.name} sets it to {value} and has no GPU limit"]
             remedy = (
                 "Ask for a GPU: gpulet grants none for the variable, and NVIDIA's runtime grants "
@@ -103,7 +108,7 @@ def cuda_devices(case: Case) -> Iterator[Finding]:
 
 def privilege(case: Case) -> Iterator[Finding]:
     for container in case.gpu_containers:
-        if container.security_context.privileged:
+        if container.security_context.privileged and not case.pod.has_ended:
             evidence = [f"container {container.name} is privileged, and asks for GPUs"]
             remedy = "Drop the privilege, or it may compute on GPUs that other pods hold."
             fix = case.diff(container, " securityContext:", "-  privileged: true")

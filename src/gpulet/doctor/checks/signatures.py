@@ -23,9 +23,14 @@ def matches(signatures: Iterable[Signature], text: str) -> Iterator[tuple[Signat
 ADMISSION = (
     Signature(
         "admitted-before-plugin",
-        r"no healthy devices present|previously allocated devices are no longer healthy"
-        r"|cannot allocate unregistered device",
+        r"no healthy devices present|cannot allocate unregistered device",
         "Delete the pod. Under a Deployment, StatefulSet or Job, it is replaced by itself.",
+        recreate=True,
+    ),
+    Signature(
+        "allocation-outdated",
+        r"previously allocated devices are no longer healthy",
+        "Delete the pod. Its GPU has failed, or a change of MIG or sharing gave it another ID.",
         recreate=True,
     ),
     Signature(

@@ -3,6 +3,7 @@
 from gpulet.config.settings import Settings
 from gpulet.doctor.node.evidence import Evidence
 from gpulet.model.health import Fault, GpuHealth, Observation
+from gpulet.model.status import DeviceStatus
 from gpulet.policy.health import report
 from gpulet.policy.health.inputs import inputs_of
 from gpulet.policy.health.machine import step
@@ -23,6 +24,15 @@ def faults_of(node: Evidence) -> dict[str, Fault]:
         for name, fault in report.faults_of(uuid, each).items()
         if fault.reason != report.DISABLED
     }
+
+
+def disabled_devices(node: Evidence) -> list[DeviceStatus]:
+    """Those that an operator has taken out of service."""
+    if not node.status:
+        return []
+    faults = filter(None, (gpu.health.fault for gpu in node.status.gpus))
+    causes = {fault.cause for fault in faults if fault.reason == report.DISABLED}
+    return [each for each in node.status.devices if each.withheld in causes]
 
 
 def _at_first_sight(observation: Observation) -> dict[str, GpuHealth]:

@@ -1,9 +1,12 @@
 """Runs every check over a node's evidence."""
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from gpulet.doctor.node.checks import cdi, driver, gpus, plugin, pods, runtime
 from gpulet.doctor.node.evidence import Evidence
+from gpulet.doctor.node.faults import disabled_devices
 from gpulet.model.findings import Finding, NodeFacts, NodeReport, Severity, Unchecked
 
 NODE_CHECKS = (*driver.CHECKS, *gpus.CHECKS, *runtime.CHECKS, *cdi.CHECKS, *plugin.CHECKS)
@@ -56,7 +59,11 @@ def _facts(node: Evidence) -> NodeFacts:
     found, setup = node.inventory.driver, node.runtime.setup
     engines = setup.kubelet_engines
     handlers = {name: path for engine in engines for name, path in engine.handlers.items()}
+    disabled: Counter[str] = Counter()
+    for device in disabled_devices(node):
+        disabled[device.resource] += device.shares.replicas if device.shares else 1
     return NodeFacts(
+        has_gpu=node.driver.has_hardware,
         platform=node.driver.platform,
         driver_version=(found and found.version) or node.driver.module_version,
         driver_loaded_at=node.driver.first_seen_at,
@@ -66,4 +73,5 @@ def _facts(node: Evidence) -> NodeFacts:
         default_is_nvidia=setup.default_is_nvidia if engines else None,
         has_nri=node.nri_is_active if node.status or not node.has_gpulet else None,
         restricted_nodes=node.driver.restricted_nodes,
+        disabled=dict(disabled),
     )

@@ -6,17 +6,6 @@ from gpulet.model.findings import Finding, Severity
 
 MAX_EVIDENCE = 5
 
-# Whatever keeps the driver from working explains most of what goes wrong after it.
-DRIVER_CAUSES = (
-    "no-gpu",
-    "gpu-bound-elsewhere",
-    "module-unsigned",
-    "driver-missing",
-    "driver-mismatch",
-    "driver-not-loaded",
-    "driver-unusable",
-)
-
 
 def finding(
     id: str,

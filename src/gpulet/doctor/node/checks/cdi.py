@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Iterator
 
 from gpulet.doctor.node import patches
-from gpulet.doctor.node.checks import DRIVER_CAUSES, finding
+from gpulet.doctor.node.checks import finding
 from gpulet.doctor.node.checks.runtime import apply_to
 from gpulet.doctor.node.evidence import CdiSpec, Evidence
-from gpulet.model.findings import Finding
+from gpulet.model.findings import DRIVER_CAUSES, Finding
 from gpulet.model.runtime import EngineKind
 from gpulet.policy.delivery import CDI_VENDOR, FOR_CDI
 

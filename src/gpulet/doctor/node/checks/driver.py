@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from gpulet.doctor.node.checks import DRIVER_CAUSES, finding
+from gpulet.doctor.node.checks import finding
 from gpulet.doctor.node.evidence import Evidence
-from gpulet.model.findings import Finding
+from gpulet.model.findings import DRIVER_CAUSES, Finding
 from gpulet.model.hardware import Platform
 
 NOT_INSTALLED, MISMATCH = "no NVIDIA driver", "version mismatch"

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from gpulet.doctor.node.checks import DRIVER_CAUSES, finding
+from gpulet.doctor.node.checks import finding
 from gpulet.doctor.node.evidence import Evidence
 from gpulet.doctor.node.faults import faults_of
 from gpulet.hardware.assembly import DISPLAY_MODELS
-from gpulet.model.findings import Finding
+from gpulet.model.findings import DRIVER_CAUSES, Finding
 from gpulet.model.hardware import Platform
 
 # Without the agent, there is no one to tell that a fault is over.

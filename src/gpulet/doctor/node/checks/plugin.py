@@ -3,13 +3,12 @@
 import shlex
 from collections.abc import Iterator
 
-from gpulet.doctor.node.checks import DRIVER_CAUSES, finding
+from gpulet.doctor.node.checks import finding
 from gpulet.doctor.node.evidence import Evidence
-from gpulet.doctor.node.faults import faults_of
-from gpulet.model.findings import Finding
+from gpulet.doctor.node.faults import disabled_devices, faults_of
+from gpulet.model.findings import DRIVER_CAUSES, GPU_CAUSES, Finding
 from gpulet.model.hardware import Platform
 from gpulet.model.status import PluginState
-from gpulet.policy.health.report import DISABLED
 from gpulet.policy.withholding import CHANGING, MPS_UNCHECKED
 
 PLUGIN_CAUSES = (
@@ -22,7 +21,6 @@ PLUGIN_CAUSES = (
     "default-handler-missing",
     "kubelet-unreachable",
 )
-GPU_CAUSES = ("gpu-unreachable", "gpu-fault", "fabric-not-ready", "mig-empty", "mig-unreadable")
 RESTART_PLUGIN = "delete the device plugin's pod on this node, so that it starts afresh"
 
 
@@ -144,9 +142,7 @@ def sharing_not_applied(node: Evidence) -> Iterator[Finding]:
 def device_withheld(node: Evidence) -> Iterator[Finding]:
     if not node.status:
         return
-    faults = filter(None, (gpu.health.fault for gpu in node.status.gpus))
-    # A GPU that an operator has disabled is as it should be.
-    harmless = {None, CHANGING, MPS_UNCHECKED, *(f.cause for f in faults if f.reason == DISABLED)}
+    harmless = {None, CHANGING, MPS_UNCHECKED, *(each.withheld for each in disabled_devices(node))}
     if withheld := [each for each in node.status.devices if each.withheld not in harmless]:
         faulty = {each.cause for each in faults_of(node).values()}
         is_explained = node.driver.problem or all(each.withheld in faulty for each in withheld)

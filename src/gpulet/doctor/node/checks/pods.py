@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from gpulet.doctor.node.checks import DRIVER_CAUSES, finding
+from gpulet.doctor.node.checks import finding
 from gpulet.doctor.node.evidence import Admission, Evidence
 from gpulet.doctor.node.strategies import cdi_names, strategies_of
-from gpulet.model.findings import Finding
+from gpulet.model.findings import DRIVER_CAUSES, Finding
 from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
 from gpulet.policy.holdings import locate
 
