@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpulet import __version__
 from gpulet.agent.config_source import ConfigSource
 from gpulet.agent.containers import Containers
+from gpulet.agent.dra_switch import DraSwitch
 from gpulet.agent.endpoints import Endpoints
 from gpulet.agent.exporter import Exporter
 from gpulet.agent.findings import publish_findings
@@ -35,7 +36,7 @@ from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.machines import machine_for
 from gpulet.model.cluster import Event, NodeView
 from gpulet.model.hardware import Inventory
-from gpulet.model.status import Status
+from gpulet.model.status import ResourceStatus, Status
 from gpulet.policy.offers import build_plan
 from gpulet.policy.status import build_status
 from gpulet.system.tasks import supervise
@@ -85,8 +86,9 @@ class Agent:
         self._mig = MigManager(
             lambda: self._config.settings, self._offering, self._monitor, self._report, self._offer
         )
+        self._dra = DraSwitch(self._offering, self._monitor, self._on_allocate)
         self._exporter = Exporter(self._snapshot, self._status, self._monitor)
-        self._containers = Containers(self._snapshot, self._offering.plugins, sockets, record)
+        self._containers = Containers(self._snapshot, self._resources, sockets, record)
         self._leaks = LeakWatch(
             self._snapshot, self._monitor, self._offering.holders, self._containers, record
         )
@@ -122,6 +124,7 @@ class Agent:
                 self._offering.plugins.run
             ),
             "letting go of the driver": self._release.run,
+            "the DRA driver": lambda: self._release.unless_opted_out(self._dra.run),
             "the pod watch": self._offering.holders.run,
             "the MPS watch": self._offering.watch_mps,
             "the health keeper": self._health.run,
@@ -142,12 +145,16 @@ class Agent:
     def _snapshot(self) -> Snapshot:
         return self._offering.snapshot
 
+    def _resources(self) -> tuple[ResourceStatus, ...]:
+        return (*self._offering.plugins.statuses(), *self._dra.statuses())
+
     def _status(self) -> Status:
         now, client = self._snapshot(), self._report.client
         problems = [
             client.problem if client else None,
             self._health.problem,
             self._exporter.problem,
+            *self._dra.problems,
             self._mig.problem,
         ]
         status = build_status(
@@ -157,7 +164,8 @@ class Agent:
             health=self._health.health,
             held=now.held,
             usage=self._exporter.usage,
-            plugins=self._offering.plugins.statuses(),
+            plugins=self._resources(),
+            dra_devices=self._dra.devices(),
             config=self._config.status,
             obstacle=now.provision.problem,
             problems=tuple(filter(None, problems)),
@@ -218,12 +226,13 @@ class Agent:
         self._release.on_node(node)
 
     def _on_publish(self) -> None:
+        self._dra.follow()
         self._exporter.follow()
         self._mig.follow()
         self._validator.follow()
         self._report.follow(
             self._snapshot(),
-            self._offering.plugins.statuses(),
+            self._resources(),
             self._health.wishes,
             is_validating=self._validator.is_pending,
         )

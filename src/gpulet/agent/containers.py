@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from gpulet.agent.machine import real_host
 from gpulet.agent.snapshot import Snapshot
 from gpulet.kubelet.plugin import KubeletSockets
-from gpulet.kubelet.plugins import Plugins
 from gpulet.model.cluster import Event, PodName
-from gpulet.model.status import PluginState
+from gpulet.model.status import PluginState, ResourceStatus
 from gpulet.system.logs import Notice, printable
 
 if TYPE_CHECKING:
@@ -28,13 +27,13 @@ class Containers:
     def __init__(
         self,
         snapshot: Callable[[], Snapshot],
-        plugins: Plugins,
+        resources: Callable[[], tuple[ResourceStatus, ...]],
         sockets: KubeletSockets,
         record: Callable[[Event], None],
     ) -> None:
         self.state: str | None = None
         self.is_active = False
-        self._snapshot, self._plugins = snapshot, plugins
+        self._snapshot, self._resources = snapshot, resources
         self._plugin_dir, self._record = sockets.registration.parent, record
         self._finisher: Finisher | None = None
         self._reason_to_wait: str | None = "waiting until the kubelet has the devices"
@@ -73,7 +72,7 @@ class Containers:
 
     def _why_not_in_charge(self) -> str | None:
         """A kubelet that is away changes nothing: the runtime may be creating containers still."""
-        states = {status.state for status in self._plugins.statuses()}
+        states = {status.state for status in self._resources()}
         if PluginState.STANDING_BY in states:
             self._reason_to_wait = "off while another plugin serves the GPUs"
         elif PluginState.REGISTERED in states:

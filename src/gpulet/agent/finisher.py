@@ -17,7 +17,7 @@ from gpulet.model.cluster import Event, PodName
 from gpulet.model.container import Adjustment, Cut, Supply
 from gpulet.model.offers import Holding
 from gpulet.policy.container import decide
-from gpulet.policy.container.entitlement import allocation_of, nvidia_runtime_behind
+from gpulet.policy.container.entitlement import allocation_of, claimed_by, nvidia_runtime_behind
 from gpulet.policy.container.supply import supply_of
 from gpulet.runtime.nri.plugin import Creation
 from gpulet.system.files import file_revision
@@ -52,14 +52,16 @@ class Finisher:
 
     def adjust(self, creation: Creation) -> Adjustment:
         now = self._snapshot()
+        supply = self._supply_at(now)
+        claimed = claimed_by(creation.container, creation.pod.namespace, now.held, supply)
         allocation = allocation_of(
-            self._held_by(creation.pod_uid, creation.name),
+            [*self._held_by(creation.pod_uid, creation.name), *claimed],
             now.inventory,
             now.settings,
             namespace=creation.pod.namespace,
-            runtime=nvidia_runtime_behind(creation.handler, now.runtime),
+            runtime=None if claimed else nvidia_runtime_behind(creation.handler, now.runtime),
         )
-        adjustment = decide(creation.container, allocation, self._supply_at(now))
+        adjustment = decide(creation.container, allocation, supply)
         if cuts := adjustment.cuts[:MAX_CUTS_REPORTED]:
             with contextlib.suppress(asyncio.QueueFull):
                 self._unreported.put_nowait((creation, cuts))

@@ -24,6 +24,9 @@ class Holders:
         self._alarm = Alarm()
         self._reading = asyncio.Lock()
         self.holdings: tuple[Holding, ...] = ()
+        self.listed: tuple[Holding, ...] = ()
+        """Those that the kubelet tells of."""
+        self._claimed: tuple[Holding, ...] = ()
         self.eager = False
         """Set while a GPU waits for a pod to go."""
 
@@ -34,6 +37,13 @@ class Holders:
         if eager and not self.eager:
             self._alarm.ring()
         self.eager = eager
+
+    def set_claimed(self, claimed: tuple[Holding, ...]) -> None:
+        """A prepared claim counts even while the kubelet lists no container with it."""
+        if claimed != self._claimed:
+            self._claimed = claimed
+            self._merge()
+            self.expect_change()
 
     async def run(self) -> None:
         while True:
@@ -51,8 +61,14 @@ class Holders:
             named = [replace(each, pod_uid=uids.get(_key(each))) for each in listed]
             known = {(each.resource, each.device_id) for each in listed}
             unnamed = [each for each in recorded if (each.resource, each.device_id) not in known]
-            self.holdings = (*named, *unnamed)
+            self.listed = (*named, *unnamed)
+            self._merge()
         self._on_change()
+
+    def _merge(self) -> None:
+        known = {(each.namespace, each.claim, each.device_id) for each in self.listed if each.claim}
+        unlisted = (h for h in self._claimed if (h.namespace, h.claim, h.device_id) not in known)
+        self.holdings = (*self.listed, *unlisted)
 
 
 def _key(holding: Holding) -> tuple[str, str, str | None]:

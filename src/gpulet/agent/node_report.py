@@ -22,6 +22,7 @@ from gpulet.policy.labels import (
     gke_driver_annotations,
     is_feature_label,
 )
+from gpulet.policy.resources import DRA_DRIVER
 from gpulet.system.files import read_if_present, write_file
 from gpulet.system.logs import Notice
 
@@ -36,7 +37,7 @@ def node_labels(situation: Situation, plan: Plan, started_at: int) -> dict[str, 
         situation.inventory,
         plan,
         mig_strategy=settings.mig_strategy,
-        mps_configured=bool(settings.sharing.mps.resources),
+        mps_configured=bool(settings.sharing.mps.resources or plan.dra),
         machine_type=read_if_present(settings.machine_type_file),
         timestamp=None if settings.no_timestamp else started_at,
     )
@@ -87,7 +88,7 @@ class NodeReport:
             p.name for p in plugins if p.state is PluginState.REGISTERED and p.healthy
         )
         taint = now.settings.startup_taint if serving and not is_validating else None
-        self._wish(taint_to_lift=taint, serving=serving, health=health)
+        self._wish(taint_to_lift=taint, serving=serving - {DRA_DRIVER}, health=health)
         for error in set(now.provision.plan.errors) - self._errors:
             self.record(Event("InvalidConfig", error))
         self._errors = set(now.provision.plan.errors)

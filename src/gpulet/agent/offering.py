@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpulet.agent.holders import Holders
 from gpulet.agent.journal import Journal
 from gpulet.agent.machine import read_runtime
@@ -15,7 +17,7 @@ from gpulet.agent.provisioner import Provision, Provisioner, Situation
 from gpulet.agent.snapshot import Snapshot
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.plugins import Plugins
-from gpulet.model.offers import Offer
+from gpulet.model.offers import Loan, Offer
 from gpulet.policy.delivery import plan_mps
 from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus
 from gpulet.policy.withholding import Obstacles, withhold
@@ -53,6 +55,7 @@ class Offering:
         self._changed, self._replanned = Alarm(), Alarm()
         self._changing: set[str] = set()
         self._mps: dict[str, str | None] = {}
+        self._loan = Loan()
         self._runtime_is_fresh_until = 0.0
         self._handed_over: str | None = None
         self._vm_offers: tuple[Offer, ...] = ()
@@ -69,6 +72,14 @@ class Offering:
             self.publish()
             self._replanned.ring()
 
+    def lend(self, loan: Loan) -> None:
+        earlier, self._loan = self._loan, loan
+        self.holders.set_claimed(loan.holdings)
+        if (loan.gpus, loan.daemons) != (earlier.gpus, earlier.daemons):
+            self._replanned.ring()
+        if loan != earlier and self.snapshot.provision.mounts:
+            self.publish()
+
     async def keep_provisioned(self) -> None:
         await self.holders.refresh()
         while True:
@@ -84,7 +95,10 @@ class Offering:
             now = self.snapshot
             if now.provision.mounts is None:
                 continue  # An empty plan would stop the daemons that an earlier agent asked for.
-            plan = plan_mps(now.provision.plan.offers, now.settings, self._busy)
+            if self._loan.is_unknown:
+                continue  # So would one that lacks the daemons of claims.
+            plan = plan_mps(now.provision.plan.offers, now.settings, self._busy | self._loan.gpus)
+            plan = replace(plan, daemons=plan.daemons + self._loan.daemons)
             if plan != handed_over or is_down:
                 await hand_over(now.situation, handed_over := plan)
             if (problems := await mps_problems(now.situation, plan)) != self._mps:
@@ -101,12 +115,15 @@ class Offering:
         obstacles = Obstacles(
             node=self._handed_over or problem,
             faults=self._faults(),
-            outdated=outdated(held, provision.plan.offers, self._ledger),
-            changing=self._changing,
+            outdated=outdated(held, provision.plan.offers, self._ledger, provision.plan.dra),
+            changing=frozenset(self._changing),
             mps=self._mps,
+            loan=self._loan,
         )
         offers = withhold(provision.plan.offers, obstacles) + self._vm_offers
-        self.snapshot = dataclasses.replace(self.snapshot, offers=offers, held=held)
+        self.snapshot = dataclasses.replace(
+            self.snapshot, offers=offers, held=held, obstacles=obstacles
+        )
         self.plugins.publish(offers)
         self._busy = self._changing | {each.gpu_uuid for each in obstacles.outdated}
         self._busy |= {gpu.uuid for gpu in inventory.gpus if self._handed_over}
@@ -145,6 +162,6 @@ class Offering:
 
     def _on_holdings(self) -> None:
         self.publish()
-        if any(held.holding.pod is None for held in self.snapshot.held):
+        if any(not (held.holding.pod or held.holding.claim) for held in self.snapshot.held):
             # Listing makes the kubelet forget finished pods; this makes it write that down.
             self.plugins.repeat_listings()

@@ -1,6 +1,6 @@
 """What the agent knows at one moment. Its features read this and nothing of each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpulet.agent.provisioner import Provision, Situation
 from gpulet.config.settings import Settings
@@ -8,6 +8,7 @@ from gpulet.model.hardware import Inventory
 from gpulet.model.offers import Offer
 from gpulet.model.runtime import RuntimeSetup
 from gpulet.policy.holdings import Held
+from gpulet.policy.withholding import Obstacles
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Snapshot:
     offers: tuple[Offer, ...] = ()
     """As the kubelet was told, health included."""
     held: tuple[Held, ...] = ()
+    obstacles: Obstacles = field(default_factory=Obstacles)
 
     @property
     def settings(self) -> Settings:

@@ -11,6 +11,7 @@ from gpulet.cli.output import print_line, print_table, styled, to_json
 from gpulet.cli.parser import settings_of
 from gpulet.errors import GpuletError
 from gpulet.model.hardware import Link
+from gpulet.model.offers import Holding
 from gpulet.model.status import DeviceStatus, GpuStatus, Status
 from gpulet.system.logs import printable
 
@@ -113,7 +114,7 @@ def _validation_lines(status: Status) -> list[str]:
 def _print_use(gpus: tuple[GpuStatus, ...]) -> None:
     rows = []
     for gpu in gpus:
-        names = (f"{h.namespace}/{h.pod}" if h.pod else f"pod {h.pod_uid}" for h in gpu.holders)
+        names = map(_holder_name, gpu.holders)
         busy, used = gpu.utilization_percent, gpu.memory_used_bytes
         if gpu.holders or busy or used:
             amounts = [
@@ -124,6 +125,14 @@ def _print_use(gpus: tuple[GpuStatus, ...]) -> None:
     if rows:
         print()
         print_table(["gpu", "busy", "used", "held by"], rows)
+
+
+def _holder_name(holding: Holding) -> str:
+    if holding.pod:
+        return f"{holding.namespace}/{holding.pod}"
+    return (
+        f"claim {holding.namespace}/{holding.claim}" if holding.claim else f"pod {holding.pod_uid}"
+    )
 
 
 def _print_health(gpus: tuple[GpuStatus, ...]) -> None:

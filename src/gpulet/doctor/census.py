@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 import msgspec
 from msgspec.structs import replace
 
+from gpulet.config.quantities import UNIT
 from gpulet.doctor.evidence import Evidence, Holder
 from gpulet.doctor.objects import Affinity, Container, Node, NodeMeta, Pod
-from gpulet.doctor.resources import UNIT, is_gpu, means_gpu, requests
+from gpulet.doctor.resources import is_gpu, means_gpu, requests
 from gpulet.doctor.stack import role_in
 from gpulet.model.findings import NODE_ANNOTATION, NodeReport, Unchecked
 from gpulet.policy.delivery import VISIBLE_DEVICES

@@ -5,29 +5,13 @@ import functools
 import re
 from collections import Counter
 
+from gpulet.config.quantities import UNIT, amount
 from gpulet.doctor.objects import Amounts, Container, Node, PodSpec
 
 DOMAIN = "nvidia.com"
 GPU = f"{DOMAIN}/gpu"
 # NVIDIA's network operator uses the same domain.
 NETWORK_DEVICES = re.compile("hostdev|mlnx|rdma|roce|sriov")
-UNIT = 1000
-"""Amounts are in thousandths, so that sums of millicores are exact."""
-
-QUANTITY = re.compile(r"([+-]?[\d.]+(?:[eE][+-]?\d+)?)(.*)")
-MULTIPLES = {
-    **{name: 1000.0**power for power, name in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
-    **{f"{name}i": 1024.0**power for power, name in enumerate("KMGTPE", 1)},
-}
-
-
-@functools.lru_cache(maxsize=4096)
-def amount(quantity: str) -> int:
-    parts = QUANTITY.fullmatch(quantity)
-    try:
-        return round(float(parts[1]) * MULTIPLES[parts[2]] * UNIT) if parts else 0
-    except (KeyError, OverflowError, ValueError):
-        return 0
 
 
 def show(resource: str, thousandths: int) -> str:

@@ -58,14 +58,22 @@ def look_around(kubelet_socket: Path, own_name: str, resource: str) -> Neighbour
             found.same_resource.add(name)
         if agent:
             found.superiors |= {name} if agent[1] > own_start else set()
-        elif (
-            _serves(name, resource) or _serves(name, "nvidia.com/gpu") or NVIDIA_SOCKET.match(name)
-        ):
+        elif _serves(name, resource) or _is_rival(name):
             found.rivals.add(name)
             found.superiors.add(name)
         else:
             found.strangers.add(name)
     return found
+
+
+def rival_plugins(kubelet_socket: Path) -> list[str]:
+    """The sockets on which NVIDIA's or GKE's plugin serves GPUs."""
+    names = filter(_is_rival, list_if_present(kubelet_socket.parent))
+    return [name for name in names if is_listening(kubelet_socket.with_name(name))]
+
+
+def _is_rival(name: str) -> bool:
+    return bool(GPU_RESOURCE_SOCKET.fullmatch(name) or NVIDIA_SOCKET.match(name))
 
 
 def _serves(name: str, resource: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpulet.kubelet import rpc
 from gpulet.model.offers import Holding
+from gpulet.policy.resources import DRA_DRIVER
 
 DEADLINE_SECONDS = 1
 
@@ -29,7 +30,16 @@ async def list_holdings(socket: Path) -> list[Holding] | None:
         for devices in container.devices
         for device_id in devices.device_ids
     )
-    return list(dict.fromkeys(holdings))  # A device is listed once for each of its NUMA nodes.
+    claimed = (
+        Holding(DRA_DRIVER, d.device_name, pod.namespace, pod.name, c.name, claim=claim.claim_name)
+        for pod in reply.pod_resources
+        for c in pod.containers
+        for claim in c.dynamic_resources
+        for d in claim.claim_resources
+        if d.driver_name == DRA_DRIVER
+    )
+    # A device is listed once for each of its NUMA nodes.
+    return list(dict.fromkeys([*holdings, *claimed]))
 
 
 async def _ask(socket: Path, method: rpc.Method[Any, rpc.Reply]) -> rpc.Reply | None:

@@ -4,6 +4,9 @@ from typing import Literal
 
 from gpulet.model.base import Value
 
+CLAIM_PREFIX = "claim/"
+"""Marks a daemon that serves one ResourceClaim, and not a resource."""
+
 
 class MpsGpu(Value, frozen=True):
     uuid: str

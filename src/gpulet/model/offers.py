@@ -4,6 +4,7 @@ import enum
 
 from gpulet.model.base import Value
 from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
+from gpulet.model.mps import MpsDaemon
 
 
 class SharingStrategy(enum.StrEnum):
@@ -108,6 +109,16 @@ class Holding(Value, frozen=True):
     pod_uid: str | None = None
     claim: str | None = None
     """The ResourceClaim behind it. Then `resource` and `device_id` are a DRA driver and device."""
+
+
+class Loan(Value, frozen=True):
+    """What DRA has of the node, whatever the config says by now."""
+
+    gpus: frozenset[str] = frozenset()
+    is_unknown: bool = False
+    """If so, it may have any GPU."""
+    holdings: tuple[Holding, ...] = ()
+    daemons: tuple[MpsDaemon, ...] = ()
 
 
 class Terms(Value, frozen=True):

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import msgspec
 
 from gpulet.hardware.mps import STARTED_FILE, Control, MpsError
 from gpulet.model.base import Value
-from gpulet.model.mps import MpsDaemon, MpsStarted
+from gpulet.model.mps import CLAIM_PREFIX, MpsDaemon, MpsStarted
 from gpulet.mps.process import Process, find_process
 from gpulet.mps.shm import enter_shm, has_shm, prepare_shm
 from gpulet.mps.tools import Tools
@@ -41,6 +42,11 @@ class Spec(Value, frozen=True):
     def uuids(self) -> list[str]:
         return [gpu.uuid for gpu in self.daemon.gpus]
 
+    @property
+    def whole_gpus(self) -> list[str]:
+        """A MIG device has no compute mode."""
+        return [uuid for uuid in self.uuids if not uuid.startswith("MIG-")]
+
     def announce(self, problem: str | None) -> None:
         """Tells the agent what this folder's daemon serves, or why it does not."""
         started = msgspec.json.encode(MpsStarted(1, self.daemon, problem))
@@ -49,6 +55,11 @@ class Spec(Value, frozen=True):
     def withdraw(self) -> None:
         with contextlib.suppress(OSError):
             (self.folder / STARTED_FILE).unlink()
+
+    def discard(self) -> None:
+        """A resource's folders stay, as pods have them mounted. A claim's end with it."""
+        if self.daemon.resource.startswith(CLAIM_PREFIX):
+            shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class Record(Value, frozen=True):
@@ -86,7 +97,7 @@ class Daemon:
         """Calls `save` whenever the record changes. After an error, `stop` undoes the rest."""
         self.spec.announce("it is starting")
         self._make_folders()
-        for uuid in self.spec.uuids:
+        for uuid in self.spec.whole_gpus:
             self._tools.set_compute_mode(uuid, "EXCLUSIVE_PROCESS")
         self._update(process=find_process(self._spawn()))
         save()
@@ -110,7 +121,7 @@ class Daemon:
             process.wait(QUIT_SECONDS)
         if self._child:
             self._child.poll()
-        for uuid in self.spec.uuids:
+        for uuid in self.spec.whole_gpus:
             try:
                 self._tools.set_compute_mode(uuid, "DEFAULT")
             except MpsError as error:

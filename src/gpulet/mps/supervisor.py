@@ -100,6 +100,8 @@ class Supervisor:
                 watch = self._watches.pop(resource, None)
                 if watch and watch.start_failed:
                     spec.withdraw()
+                if resource not in wanted and resource not in self._daemons:
+                    spec.discard()
         self._wanted = wanted
 
     def _find_driver(self) -> str | None:
@@ -173,6 +175,8 @@ class Supervisor:
     def _stop(self, resource: str) -> None:
         daemon = self._daemons.pop(resource)
         daemon.stop()
+        if resource not in self._wanted:
+            daemon.spec.discard()
         if daemon.record.is_ready:
             log.info("%s: stopped the daemon", resource)
         self._save()

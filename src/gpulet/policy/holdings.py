@@ -1,13 +1,13 @@
 """Ties the IDs that pods hold to hardware, whichever config they were handed out under."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from gpulet.config.sections import VENDOR_PREFIX
 from gpulet.model.hardware import Inventory
 from gpulet.model.offers import Device, Holding, Offer, Terms
-from gpulet.policy.resources import WHOLE_PLATFORMS, gke_id
+from gpulet.policy.resources import WHOLE_PLATFORMS, dra_name, dra_parent_name, gke_id
 
 REPLICA = re.compile(r"(.*?)(?:(::|/vgpu)(\d+))?", re.DOTALL)
 
@@ -25,7 +25,9 @@ class Held:
     @property
     def holder(self) -> str:
         holding = self.holding
-        return f"pod {holding.namespace}/{holding.pod}" if holding.pod else "a pod"
+        if holding.pod:
+            return f"pod {holding.namespace}/{holding.pod}"
+        return f"claim {holding.namespace}/{holding.claim}" if holding.claim else "a pod"
 
 
 def locate(
@@ -47,8 +49,11 @@ def locate(
         for terms in ledger
         if terms.gpu_uuid in by_uuid
     }
-    held = []
+    held: list[Held] = []
     for holding in holdings:
+        if holding.claim:
+            held += _claimed(holding, inventory)
+            continue
         name = _split(holding.device_id)[0]
         is_ours = holding.resource.startswith(VENDOR_PREFIX)
         place = by_uuid.get(name) or (by_short_name.get(name) if is_ours else None)
@@ -57,7 +62,12 @@ def locate(
     return held
 
 
-def outdated(held: Iterable[Held], offers: Iterable[Offer], ledger: Iterable[Terms]) -> list[Held]:
+def outdated(
+    held: Iterable[Held],
+    offers: Iterable[Offer],
+    ledger: Iterable[Terms],
+    dra: Collection[str] = (),
+) -> list[Held]:
     """Holdings that the kubelet cannot count, since their name, ID or terms are not on offer."""
     current = _shape(offers)
     granted = {(terms.resource, terms.id): terms for terms in ledger}
@@ -69,7 +79,11 @@ def outdated(held: Iterable[Held], offers: Iterable[Offer], ledger: Iterable[Ter
         device, terms = found
         return replica < device.capacity and granted.get((holding.resource, name), terms) == terms
 
-    return [each for each in held if not is_current(each.holding)]
+    return [
+        each
+        for each in held
+        if not (each.gpu_uuid in dra if each.holding.claim else is_current(each.holding))
+    ]
 
 
 def reshaped_gpus(before: Iterable[Offer], after: Iterable[Offer]) -> set[str]:
@@ -95,6 +109,15 @@ def next_ledger(
         if (terms.resource, terms.id) in in_use or terms.gpu_uuid in changing:
             entries[terms.resource, terms.id] = terms
     return tuple(entries.values())
+
+
+def _claimed(holding: Holding, inventory: Inventory) -> Iterator[Held]:
+    """A slice that does not exist just now stands for its GPU, whose node its pod has."""
+    for gpu in inventory.gpus:
+        if dra_name(gpu) == dra_parent_name(holding.device_id):
+            parts = gpu.mig.devices if gpu.mig else ()
+            named = (part.uuid for part in parts if dra_name(gpu, part) == holding.device_id)
+            yield Held(holding, gpu.uuid, next(named, gpu.uuid))
 
 
 def _shape(offers: Iterable[Offer]) -> dict[tuple[str, str, str | None], tuple[Device, Terms]]:

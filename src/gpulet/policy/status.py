@@ -54,6 +54,7 @@ def build_status(
     held: Sequence[Held],
     usage: Mapping[str, Usage],
     plugins: tuple[ResourceStatus, ...],
+    dra_devices: tuple[DeviceStatus, ...],
     config: ConfigStatus,
     obstacle: str | None,
     problems: tuple[str, ...],
@@ -91,7 +92,7 @@ def build_status(
         validation=validation,
         gpus=tuple(gpus),
         resources=plugins,
-        devices=device_statuses(inventory, offers),
+        devices=device_statuses(inventory, offers) + dra_devices,
     )
 
 

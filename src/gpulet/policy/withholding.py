@@ -1,29 +1,34 @@
 """Decides which devices the kubelet is told are unhealthy, and why."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from gpulet.config.sections import VENDOR_PREFIX
-from gpulet.model.offers import Device, Offer
+from gpulet.model.offers import Device, Loan, Offer
 from gpulet.policy.holdings import Held
 
 CHANGING = "its config is changing"
+ON_LOAN = "DRA has it until no ResourceClaim is allocated it, which only the API server can tell"
 MPS_UNCHECKED = "the MPS daemon has not been checked yet"
 
 
 @dataclass(frozen=True)
 class Obstacles:
-    node: str | None
+    node: str | None = None
     """A problem that keeps every GPU from being used."""
-    faults: Mapping[str, str]
+    faults: Mapping[str, str] = field(default_factory=dict)
     """By the UUID of a GPU or a MIG device."""
-    outdated: Sequence[Held]
-    changing: Collection[str]
+    outdated: Sequence[Held] = ()
+    changing: Collection[str] = ()
     """GPUs that were just withdrawn under another name, whose holders are not known yet."""
-    mps: Mapping[str, str | None]
+    mps: Mapping[str, str | None] = field(default_factory=dict)
     """By the UUID of a device."""
+    loan: Loan = field(default_factory=Loan)
+
+    def fault(self, gpu_uuid: str, uuid: str) -> str | None:
+        return self.node or self.faults.get(gpu_uuid) or self.faults.get(uuid)
 
 
 def withhold(offers: tuple[Offer, ...], obstacles: Obstacles) -> tuple[Offer, ...]:
@@ -41,14 +46,31 @@ def withhold(offers: tuple[Offer, ...], obstacles: Obstacles) -> tuple[Offer, ..
     )
 
 
+def dra_reason(gpu_uuid: str, uuid: str, obstacles: Obstacles) -> str | None:
+    """Why no claim may be given this GPU or MIG device."""
+    return obstacles.fault(gpu_uuid, uuid) or plugin_hold(gpu_uuid, obstacles)
+
+
+def plugin_hold(gpu_uuid: str, obstacles: Obstacles) -> str | None:
+    """Why the device plugin cannot let go of a GPU that it no longer offers."""
+    for held in obstacles.outdated:
+        if held.gpu_uuid == gpu_uuid and not held.holding.claim:
+            return _still_held(held)
+    return CHANGING if gpu_uuid in obstacles.changing else None
+
+
+def _still_held(held: Held) -> str:
+    return f"{held.holder} still holds it as {held.holding.resource} ({held.holding.device_id})"
+
+
 def _reason(device: Device, obstacles: Obstacles) -> str | None:
-    faults = obstacles.faults
-    if reason := obstacles.node or faults.get(device.gpu_uuid) or faults.get(device.uuid):
+    if reason := obstacles.fault(device.gpu_uuid, device.uuid):
         return reason
     for held in obstacles.outdated:
         if held.overlaps(device.gpu_uuid, device.uuid):
-            holding = held.holding
-            return f"{held.holder} still holds it as {holding.resource} ({holding.device_id})"
+            return _still_held(held)
+    if obstacles.loan.is_unknown or device.gpu_uuid in obstacles.loan.gpus:
+        return ON_LOAN
     if device.gpu_uuid in obstacles.changing:
         return CHANGING
     return obstacles.mps.get(device.uuid, MPS_UNCHECKED) if device.is_mps else None

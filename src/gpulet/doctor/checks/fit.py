@@ -5,8 +5,9 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from gpulet.config.quantities import amount
 from gpulet.doctor.objects import Node, PodSpec, Requirement, Selector, Taint, Toleration
-from gpulet.doctor.resources import amount, means_gpu, show
+from gpulet.doctor.resources import means_gpu, show
 
 CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 COMPARISONS = {"Gt": operator.gt, "Lt": operator.lt}

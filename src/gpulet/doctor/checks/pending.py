@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpulet.config.quantities import UNIT
 from gpulet.config.settings import Settings
 from gpulet.doctor.catalogue import finding
 from gpulet.doctor.checks import fit
@@ -11,7 +12,7 @@ from gpulet.doctor.checks.fit import Kind, Obstacle
 from gpulet.doctor.evidence import Evidence
 from gpulet.doctor.folding import Located
 from gpulet.doctor.objects import Node, Pod
-from gpulet.doctor.resources import UNIT, means_gpu, requests
+from gpulet.doctor.resources import means_gpu, requests
 from gpulet.doctor.wording import as_json, counted, some
 
 MOST_NODES_SINGLY = 10

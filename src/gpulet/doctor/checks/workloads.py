@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from gpulet.config.quantities import amount
 from gpulet.doctor.catalogue import finding
 from gpulet.doctor.evidence import Evidence
 from gpulet.doctor.objects import Workload
-from gpulet.doctor.resources import amount, requests, show
+from gpulet.doctor.resources import requests, show
 from gpulet.doctor.wording import as_json
 from gpulet.model.findings import Finding
 

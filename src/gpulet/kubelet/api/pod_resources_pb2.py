@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&gpulet/kubelet/api/pod_resources.proto\x12\x02v1\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"\x1d\n\x1b\x41llocatableResourcesRequest\"E\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResourcesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&gpulet/kubelet/api/pod_resources.proto\x12\x02v1\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"\x1d\n\x1b\x41llocatableResourcesRequest\"E\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices\"9\n\rClaimResource\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x04 \x01(\t\"Q\n\x0f\x44ynamicResource\x12\x12\n\nclaim_name\x18\x02 \x01(\t\x12*\n\x0f\x63laim_resources\x18\x04 \x03(\x0b\x32\x11.v1.ClaimResource\"y\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12.\n\x11\x64ynamic_resources\x18\x05 \x03(\x0b\x32\x13.v1.DynamicResource\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResourcesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,12 +37,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=138
   _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=140
   _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=209
-  _globals['_CONTAINERRESOURCES']._serialized_start=211
-  _globals['_CONTAINERRESOURCES']._serialized_end=284
-  _globals['_PODRESOURCES']._serialized_start=286
-  _globals['_PODRESOURCES']._serialized_end=377
-  _globals['_LISTPODRESOURCESREQUEST']._serialized_start=379
-  _globals['_LISTPODRESOURCESREQUEST']._serialized_end=404
-  _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=406
-  _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=473
+  _globals['_CLAIMRESOURCE']._serialized_start=211
+  _globals['_CLAIMRESOURCE']._serialized_end=268
+  _globals['_DYNAMICRESOURCE']._serialized_start=270
+  _globals['_DYNAMICRESOURCE']._serialized_end=351
+  _globals['_CONTAINERRESOURCES']._serialized_start=353
+  _globals['_CONTAINERRESOURCES']._serialized_end=474
+  _globals['_PODRESOURCES']._serialized_start=476
+  _globals['_PODRESOURCES']._serialized_end=567
+  _globals['_LISTPODRESOURCESREQUEST']._serialized_start=569
+  _globals['_LISTPODRESOURCESREQUEST']._serialized_end=594
+  _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=596
+  _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=663
 # @@protoc_insertion_point(module_scope)

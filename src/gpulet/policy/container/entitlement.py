@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from gpulet.config.sections import VENDOR_PREFIX
 from gpulet.config.settings import Settings
-from gpulet.model.container import Allocation, Trust
+from gpulet.model.container import Allocation, Container, Supply, Trust
 from gpulet.model.hardware import Inventory
 from gpulet.model.offers import Holding
 from gpulet.model.runtime import RuntimeSetup, is_nvidia_program
 from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME, wanted_extras
-from gpulet.policy.holdings import locate
+from gpulet.policy.holdings import Held, locate
 
 
 def allocation_of(
@@ -32,6 +32,20 @@ def allocation_of(
         is_observer,
         runtime if delegates else None,
     )
+
+
+def claimed_by(
+    container: Container, namespace: str, held: Sequence[Held], supply: Supply
+) -> list[Holding]:
+    """The kubelet records no container for a claim. But the runtime has applied its CDI spec by
+    now, and a pod cannot ask for device nodes itself."""
+    claimed = [each for each in held if each.holding.claim and each.holding.namespace == namespace]
+    present = {
+        part.uuid
+        for part in (supply.parts if claimed else ())
+        if all(node.container_path in container.nodes for node in part.nodes)
+    }
+    return [each.holding for each in claimed if each.uuid in present]
 
 
 def nvidia_runtime_behind(handler: str, setup: RuntimeSetup | None) -> Trust | None:

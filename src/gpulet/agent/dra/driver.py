@@ -1,0 +1,218 @@
+"""Runs the DRA driver for as long as the config wants it, or a GPU is still its."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from gpulet.agent.dra.custody import Custody
+from gpulet.agent.dra.ledger import Ledger
+from gpulet.agent.dra.preparer import Conflict, Preparer
+from gpulet.agent.dra.shelf import Shelf
+from gpulet.agent.offering import Offering
+from gpulet.agent.snapshot import Snapshot
+from gpulet.cluster.api import Api
+from gpulet.cluster.claims import read_allocation
+from gpulet.cluster.credentials import has_credentials
+from gpulet.cluster.retries import Backoff
+from gpulet.cluster.slices import SlicePublisher
+from gpulet.errors import GpuletError
+from gpulet.hardware.monitor import Monitor
+from gpulet.kubelet.dra import DraPlugin
+from gpulet.kubelet.neighbours import rival_plugins
+from gpulet.kubelet.service import OnAllocate
+from gpulet.model.dra import Checkpoint, ClaimName, Grant
+from gpulet.model.offers import Holding, Loan
+from gpulet.model.status import DeviceStatus, PluginState, ResourceStatus
+from gpulet.policy.resources import DRA_DRIVER
+from gpulet.system.logs import Notice
+from gpulet.system.tasks import Alarm
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 1.0
+REST_SECONDS = 5.0
+# Lets a prepare finish, and a burst of them, before the listings are worked out again.
+SETTLE_SECONDS = 0.05
+NO_CLUSTER = "it needs cluster credentials and NODE_NAME; give the agent both"
+
+
+class Driver:
+    def __init__(self, offering: Offering, monitor: Monitor, on_prepare: OnAllocate) -> None:
+        settings = offering.snapshot.settings
+        self._offering, self._monitor, self._on_prepare = offering, monitor, on_prepare
+        self._has_cluster = bool(settings.node_name) and has_credentials(settings.kubeconfig)
+        self._api, self._pool = Api(settings.kubeconfig), settings.node_name or ""
+        self._alarms: list[Alarm] = []
+        self._failures: dict[str, str | None] = {}
+        self._shown: object = None
+        self._devices: tuple[DeviceStatus, ...] = ()
+        self._ledger = Ledger(Path(settings.state_dir).absolute(), self._lend)
+        self._preparer = Preparer(self._snapshot, self._ledger, monitor)
+        self._slices = SlicePublisher(self._api, self._pool)
+        self._custody = Custody(
+            self._snapshot,
+            self._ledger,
+            self._preparer,
+            offering.holders,
+            self._slices,
+            self._api,
+            self._pool,
+        )
+        beside = Path(settings.pod_resources_socket).absolute().parent.with_name("plugins_registry")
+        self._folder = Path(settings.kubelet_registrar_directory_path or beside).absolute()
+        self._plugin = DraPlugin(
+            self._folder, self._pool, self._prepare, self._unprepare, self.follow
+        )
+        self._ledger.load()
+
+    @property
+    def problems(self) -> list[str | None]:
+        troubles = self._preparer.troubles.values()
+        return [
+            self._slices.problem,
+            self._ledger.file.problem,
+            *self._failures.values(),
+            *troubles,
+        ]
+
+    def status(self) -> ResourceStatus:
+        plugin, devices = self._plugin, self.devices()
+        healthy = sum(not device.withheld for device in devices)
+        return ResourceStatus(
+            DRA_DRIVER, len(devices), healthy, plugin.state, plugin.reason, plugin.registrations
+        )
+
+    def devices(self) -> tuple[DeviceStatus, ...]:
+        return self._devices
+
+    def follow(self) -> None:
+        for alarm in self._alarms:
+            alarm.ring()
+
+    async def run(self) -> None:
+        """Returns once no GPU is DRA's, or is meant to be."""
+        notice = Notice(log)
+        while not self._is_done():
+            if self._can_start():
+                try:
+                    async with self._plugin.serving():
+                        self._ledger.load()  # An earlier agent had it until now.
+                        await self._work()
+                    continue
+                except OSError as error:
+                    self._plugin.reason = f"{error}; correct --kubelet-registrar-directory-path"
+            if self._has_looked():
+                notice.report(f"{DRA_DRIVER}: {self._plugin.state}: {self._plugin.reason}")
+            await asyncio.sleep(CHECK_SECONDS if self._has_looked() else SETTLE_SECONDS)
+        log.info("%s: no GPU is given to DRA any more", DRA_DRIVER)
+
+    def _snapshot(self) -> Snapshot:
+        return self._offering.snapshot
+
+    def _has_looked(self) -> bool:
+        now = self._snapshot()
+        return bool(now.provision.mounts or now.inventory.driver_problem)
+
+    def _can_start(self) -> bool:
+        if not self._has_cluster:
+            self._plugin.reason = NO_CLUSTER
+        return self._has_cluster and self._has_looked() and not self._plugin.must_wait()
+
+    def _is_done(self) -> bool:
+        is_empty = self._ledger.now == self._ledger.saved == Checkpoint(1)
+        return is_empty and not self._snapshot().provision.plan.dra
+
+    async def _work(self) -> None:
+        custody = self._custody
+        chores = {
+            "record the GPUs that DRA has": custody.borrow,
+            "look after claims": self._mend,
+            "give GPUs back to the device plugin": custody.give_back,
+            "look for claims that are gone": custody.collect_orphans,
+            "make up for the lost checkpoint": custody.recover,
+        }
+        self._alarms, self._shown = [alarm := Alarm()], None
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(self._repeat(*chore)) for chore in chores.items()]
+            tasks.append(group.create_task(self._slices.run()))
+            while self._plugin.is_in_charge() and not self._is_done():
+                self._show()
+                await alarm.sleep(REST_SECONDS)
+                await asyncio.sleep(SETTLE_SECONDS)
+            for task in tasks:
+                task.cancel()
+
+    async def _repeat(self, purpose: str, chore: Callable[[], Awaitable[None]]) -> None:
+        notice, backoff = Notice(log), Backoff()
+        self._alarms.append(alarm := Alarm())
+        while True:
+            try:
+                await chore()
+                self._failures[purpose] = None
+            except GpuletError as error:
+                self._failures[purpose] = f"cannot {purpose}: {error}"
+            notice.report(self._failures[purpose])
+            if self._failures[purpose]:
+                await asyncio.sleep(backoff.next_pause())
+            else:
+                await alarm.sleep(REST_SECONDS)
+
+    async def _mend(self) -> None:
+        await self._preparer.mend()
+        if self._preparer.troubles:
+            self.follow()
+            await asyncio.sleep(CHECK_SECONDS)
+
+    def _show(self) -> None:
+        now, inventory, ledger = self._snapshot(), self._monitor.inventory, self._ledger
+        rivals = rival_plugins(Path(now.settings.kubelet_socket))
+        is_registered = self._plugin.state is PluginState.REGISTERED
+        basis = (now.provision.plan, now.obstacles, inventory, ledger.now, ledger.saved, rivals)
+        earlier, self._shown = self._shown, (basis, dict(self._preparer.troubles), is_registered)
+        if self._shown == earlier:
+            return
+        obstacle = (
+            f"another device plugin serves it ({min(rivals)}); remove that" if rivals else None
+        )
+        shelf = Shelf(now, inventory, ledger, self._preparer, obstacle)
+        self._devices = tuple(shelf.devices())
+        self._plugin.report_health(dict(shelf.health()))
+        listings = tuple(shelf.listings())
+        # A pod would be stuck on a node whose kubelet cannot reach the driver.
+        if is_registered or not now.provision.plan.dra:
+            self._slices.want(listings)
+
+    def _lend(self) -> None:
+        checkpoint = self._ledger.now
+        claims = [claim for claim in checkpoint.claims.values() if not claim.is_leaving]
+        holdings = (
+            Holding(DRA_DRIVER, grant.device, claim.name.namespace, claim=claim.name.name)
+            for claim in claims
+            for grant in claim.grants
+        )
+        daemons = (daemon for claim in claims for daemon in claim.daemons)
+        self._offering.lend(
+            Loan(checkpoint.lent, checkpoint.is_lost, tuple(holdings), tuple(daemons))
+        )
+        self.follow()
+
+    async def _prepare(self, claim: ClaimName) -> tuple[Grant, ...]:
+        started, is_granted = time.perf_counter(), False
+        try:
+            allocation = await read_allocation(self._api, claim, self._pool)
+            if allocation is None:
+                raise GpuletError("the claim is gone, or was allocated no GPU of this node")
+            grants, is_granted = await self._preparer.prepare(allocation), True
+            return grants
+        except Conflict:
+            self._custody.expect_orphan()
+            self.follow()
+            raise
+        finally:
+            self._on_prepare(DRA_DRIVER, time.perf_counter() - started, is_granted)
+
+    async def _unprepare(self, claim: ClaimName) -> None:
+        await self._preparer.unprepare(claim.uid)
+        self._offering.holders.expect_change()

@@ -1,0 +1,59 @@
+"""The checkpoint as the agent holds it. Each change is on disk before anything is done about it."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpulet.errors import GpuletError
+from gpulet.model.dra import Checkpoint, Claim, Cut
+from gpulet.store.claims import ClaimsFile
+from gpulet.system.tasks import off_loop
+
+
+class Ledger:
+    """A change shows in `now` before its caller first waits, so a check just before it holds."""
+
+    def __init__(self, state_dir: Path, on_change: Callable[[], None]) -> None:
+        self.file = ClaimsFile(state_dir)
+        self.now = self.saved = Checkpoint(1)
+        self._on_change = on_change
+        self._saving = asyncio.Lock()
+
+    @property
+    def claims(self) -> dict[str, Claim]:
+        return self.now.claims
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return [cut for claim in self.claims.values() for cut in claim.cuts.values()]
+
+    def load(self) -> None:
+        self.now = self.saved = self.file.load()
+        self._on_change()
+
+    async def change(self, **changes: object) -> None:
+        """Also writes whatever an earlier call failed to."""
+        if (changed := replace(self.now, **changes)) != self.now:
+            self.now = changed
+            self._on_change()
+        async with self._saving:
+            if (checkpoint := self.now) != self.saved:
+                try:
+                    await off_loop(lambda: self.file.save(checkpoint))
+                except OSError as error:
+                    raise GpuletError(
+                        f"cannot write {self.file.path}: {error.strerror}; "
+                        "make it writable, or make room"
+                    ) from error
+                self.saved = checkpoint
+
+    async def put(self, claim: Claim) -> None:
+        await self.change(claims=self.claims | {claim.name.uid: claim})
+
+    async def amend(self, uid: str, **changes: object) -> None:
+        await self.put(replace(self.claims[uid], **changes))
+
+    async def remove(self, uid: str) -> None:
+        await self.change(claims={key: each for key, each in self.claims.items() if key != uid})

@@ -1,0 +1,82 @@
+"""What the scheduler, the kubelet and people are told about the GPUs that DRA has."""
+
+from collections.abc import Iterator
+
+from gpulet.agent.dra.ledger import Ledger
+from gpulet.agent.dra.preparer import Preparer
+from gpulet.agent.snapshot import Snapshot
+from gpulet.model.dra import Listing
+from gpulet.model.hardware import Inventory
+from gpulet.model.status import DeviceStatus
+from gpulet.policy.dra.attributes import shared_attributes
+from gpulet.policy.dra.listing import list_gpu
+from gpulet.policy.dra.targets import Target, find_target, is_in_mig_mode, targets_of
+from gpulet.policy.resources import DRA_DRIVER
+from gpulet.policy.withholding import dra_reason
+
+
+class Shelf:
+    """`inventory` is the monitor's, which shows a slice as soon as the ledger does."""
+
+    def __init__(
+        self,
+        now: Snapshot,
+        inventory: Inventory,
+        ledger: Ledger,
+        preparer: Preparer,
+        obstacle: str | None,
+    ) -> None:
+        self._now, self._inventory, self._ledger = now, inventory, ledger
+        self._preparer, self._obstacle = preparer, obstacle
+        self._gpus = [gpu for gpu in inventory.gpus if gpu.uuid in now.provision.plan.dra]
+        self._stuck = [
+            (target, preparer.troubles[uid])
+            for uid, claim in ledger.claims.items()
+            if claim.is_leaving and uid in preparer.troubles
+            for target in preparer.targets(claim)
+        ]
+
+    def listings(self) -> Iterator[Listing]:
+        driver, cuts = self._inventory.driver, self._ledger.cuts
+        boot_id = self._preparer.cutter.boot_id
+        for gpu in self._gpus if driver else ():
+            assert driver
+            shared = shared_attributes(gpu, driver, self._inventory.gpus)
+            listing = list_gpu(gpu, shared, cuts, boot_id, lambda each: not self._withheld(each))
+            if listing.present or listing.possible:
+                yield listing
+
+    def devices(self) -> Iterator[DeviceStatus]:
+        """Each GPU, or those of its MIG devices that exist."""
+        for gpu in self._gpus:
+            whole, *parts = targets_of(gpu).values()
+            for target in [part for part in parts if part.device] or [whole]:
+                part = target.device
+                index = f"{gpu.index}:{part.index}" if part else str(gpu.index)
+                profile = part.profile if part else "on demand" if is_in_mig_mode(gpu) else None
+                withheld = self._withheld(target)
+                yield DeviceStatus(DRA_DRIVER, target.name, index, profile, None, withheld)
+
+    def health(self) -> Iterator[tuple[str, str | None]]:
+        """The kubelet has a use only for that of the devices which its pods have."""
+        obstacles = self._now.obstacles
+        for uid, claim in self._ledger.claims.items():
+            for grant in () if claim.is_leaving else claim.grants:
+                target = find_target(grant.device, self._inventory.gpus)
+                if target is None:
+                    yield grant.device, "the node no longer has it"
+                    continue
+                fault = obstacles.fault(target.gpu.uuid, target.uuid)
+                trouble = obstacles.mps.get(target.uuid) or self._preparer.troubles.get(uid)
+                yield grant.device, fault or trouble
+
+    def _withheld(self, target: Target) -> str | None:
+        uuid = target.gpu.uuid
+        stuck = (reason for other, reason in self._stuck if target.overlaps(other))
+        is_lent = uuid in self._ledger.saved.lent & self._ledger.now.lent
+        return (
+            dra_reason(uuid, target.uuid, self._now.obstacles)
+            or self._obstacle
+            or next(stuck, None)
+            or (None if is_lent else "it has not been handed to DRA yet")
+        )

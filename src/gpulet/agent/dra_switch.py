@@ -1,0 +1,53 @@
+"""Decides when the DRA driver runs. Until it does, none of its code is even imported."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpulet.agent.offering import Offering
+from gpulet.hardware.monitor import Monitor
+from gpulet.kubelet.service import OnAllocate
+from gpulet.model.status import DeviceStatus, ResourceStatus
+from gpulet.store import CLAIMS_FILE
+from gpulet.system.tasks import Alarm
+
+if TYPE_CHECKING:
+    from gpulet.agent.dra.driver import Driver
+
+
+class DraSwitch:
+    def __init__(self, offering: Offering, monitor: Monitor, on_prepare: OnAllocate) -> None:
+        self._parts = (offering, monitor, on_prepare)
+        self._offering, self._alarm = offering, Alarm()
+        self._driver: Driver | None = None
+        if os.path.lexists(Path(offering.snapshot.settings.state_dir, CLAIMS_FILE)):
+            self._start()  # At once, before the device plugin can offer what a claim has.
+
+    @property
+    def problems(self) -> list[str | None]:
+        return self._driver.problems if self._driver else []
+
+    def statuses(self) -> tuple[ResourceStatus, ...]:
+        return (self._driver.status(),) if self._driver else ()
+
+    def devices(self) -> tuple[DeviceStatus, ...]:
+        return self._driver.devices() if self._driver else ()
+
+    def follow(self) -> None:
+        if self._driver is None and self._offering.snapshot.provision.plan.dra:
+            self._start()
+        if self._driver:
+            self._driver.follow()
+
+    async def run(self) -> None:
+        while True:
+            await self._alarm.sleep(0 if self._driver else None)
+            if self._driver:
+                await self._driver.run()
+                self._driver = None
+
+    def _start(self) -> None:
+        from gpulet.agent.dra.driver import Driver
+
+        self._driver = Driver(*self._parts)
+        self._alarm.ring()

@@ -1,0 +1,217 @@
+"""Serves the kubelet's DRA protocol and its health stream.
+
+All of it is on the registration socket, which the kubelet also calls when a plugin names no other.
+So the agent need not know where the kubelet's folders are on the host.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from gpulet.errors import GpuletError
+from gpulet.kubelet import rpc
+from gpulet.kubelet.api import dra_health_pb2 as health
+from gpulet.kubelet.api import dra_pb2 as api
+from gpulet.kubelet.api import plugin_registration_pb2 as registration
+from gpulet.model.dra import ClaimName, Grant
+from gpulet.model.status import PluginState
+from gpulet.policy.dra.edits import cdi_id
+from gpulet.policy.resources import DRA_DRIVER
+from gpulet.system.files import file_revision, list_if_present
+from gpulet.system.logs import printable
+from gpulet.system.sockets import is_listening
+from gpulet.system.tasks import Alarm
+
+log = logging.getLogger(__name__)
+
+SOCKET_NAME = f"{DRA_DRIVER}-reg.sock"
+# The kubelet takes a device's health for unknown after 30 s.
+RESEND_SECONDS = 10
+MAX_MESSAGE = 500
+
+_DRA = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
+PREPARE = rpc.Method(
+    f"{_DRA}/NodePrepareResources", api.ClaimsRequest, api.NodePrepareResourcesResponse
+)
+UNPREPARE = rpc.Method(
+    f"{_DRA}/NodeUnprepareResources", api.ClaimsRequest, api.NodeUnprepareResourcesResponse
+)
+WATCH_HEALTH = rpc.Method(
+    "/v1alpha1.DRAResourceHealth/NodeWatchResources",
+    health.NodeWatchResourcesRequest,
+    health.NodeWatchResourcesResponse,
+    streams=True,
+)
+GET_INFO = rpc.Method(
+    "/pluginregistration.Registration/GetInfo", registration.InfoRequest, registration.PluginInfo
+)
+NOTIFY = rpc.Method(
+    "/pluginregistration.Registration/NotifyRegistrationStatus",
+    registration.RegistrationStatus,
+    registration.RegistrationStatusResponse,
+)
+
+
+class DraPlugin:
+    """`prepare` and `unprepare` raise `GpuletError` with a message for the claim's owner."""
+
+    def __init__(
+        self,
+        folder: Path,
+        pool: str,
+        prepare: Callable[[ClaimName], Awaitable[Sequence[Grant]]],
+        unprepare: Callable[[ClaimName], Awaitable[None]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.state = PluginState.WAITING
+        self.reason: str | None = "not registered yet"
+        self.registrations = 0
+        self._socket, self._pool = folder / SOCKET_NAME, pool
+        self._prepare, self._unprepare, self._on_change = prepare, unprepare, on_change
+        self._revision: object = None
+        self._problems: Mapping[str, str | None] = {}
+        self._streams: set[Alarm] = set()
+
+    def must_wait(self) -> bool:
+        """One program at a time may act for the driver. `state` and `reason` tell of another."""
+        folder, own = self._socket.parent, SOCKET_NAME if self._has_socket() else None
+        sockets = (
+            n for n in list_if_present(folder) if n.startswith(f"{DRA_DRIVER}-") and n != own
+        )
+        if rival := next((name for name in sockets if is_listening(folder / name)), None):
+            self.state = PluginState.STANDING_BY
+            self.reason = f"another program serves it at {rival}; remove that from this node"
+        return rival is not None
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Raises `OSError` if the socket cannot be created."""
+        self.state, self.reason = PluginState.WAITING, "the kubelet has not called yet"
+        handlers: rpc.Handlers = {
+            GET_INFO: self._get_info,
+            NOTIFY: self._on_registration,
+            PREPARE: self._on_prepare,
+            UNPREPARE: self._on_unprepare,
+            WATCH_HEALTH: self._watch_health,
+        }
+        # gRPC deletes its path when it stops, even if a successor's socket is there by then.
+        hidden = self._socket.with_name(".gpulet.sock")
+        server = await rpc.serve(hidden, handlers)
+        try:
+            self._revision = file_revision(hidden)
+            self._socket.unlink(missing_ok=True)  # The kubelet must see the earlier one go.
+            hidden.rename(self._socket)
+            yield
+        finally:
+            self.state, self.reason = PluginState.WAITING, "its socket is gone"
+            if self._has_socket():
+                self._socket.unlink()
+            await server.stop(grace=None)
+
+    def is_in_charge(self) -> bool:
+        return self._has_socket() and not self.must_wait()
+
+    def report_health(self, problems: Mapping[str, str | None]) -> None:
+        """By device name."""
+        if problems != self._problems:
+            self._problems = problems
+            for stream in self._streams:
+                stream.ring()
+
+    def _has_socket(self) -> bool:
+        return self._revision is not None and file_revision(self._socket) == self._revision
+
+    async def _get_info(self, *_: object) -> registration.PluginInfo:
+        versions = ["v1.DRAPlugin", "v1alpha1.DRAResourceHealth"]
+        return registration.PluginInfo(
+            type="DRAPlugin", name=DRA_DRIVER, supported_versions=versions
+        )
+
+    async def _on_registration(
+        self, status: registration.RegistrationStatus, _: rpc.Context
+    ) -> registration.RegistrationStatusResponse:
+        if status.plugin_registered:
+            self.state, self.reason = PluginState.REGISTERED, None
+            self.registrations += 1
+        else:
+            self.state = PluginState.WAITING
+            self.reason = f"the kubelet refused it ({status.error}); DRA needs Kubernetes 1.34"
+        log.info("%s: %s", DRA_DRIVER, self.reason or "registered with the kubelet")
+        self._on_change()
+        return registration.RegistrationStatusResponse()
+
+    async def _on_prepare(
+        self, request: api.ClaimsRequest, _: rpc.Context
+    ) -> api.NodePrepareResourcesResponse:
+        response = api.NodePrepareResourcesResponse()
+
+        async def prepare(claim: ClaimName) -> None:
+            with _answering(claim, "prepare", result := response.claims[claim.uid]):
+                for grant in await self._prepare(claim):
+                    result.devices.add(
+                        request_names=[grant.request],
+                        pool_name=self._pool,
+                        device_name=grant.device,
+                        cdi_device_ids=[cdi_id(claim.uid, grant.device)],
+                    )
+
+        await _for_each(request, prepare)
+        return response
+
+    async def _on_unprepare(
+        self, request: api.ClaimsRequest, _: rpc.Context
+    ) -> api.NodeUnprepareResourcesResponse:
+        response = api.NodeUnprepareResourcesResponse()
+
+        async def unprepare(claim: ClaimName) -> None:
+            with _answering(claim, "unprepare", response.claims[claim.uid]):
+                await self._unprepare(claim)
+
+        await _for_each(request, unprepare)
+        return response
+
+    async def _watch_health(self, *_: object) -> AsyncIterator[health.NodeWatchResourcesResponse]:
+        self._streams.add(alarm := Alarm())
+        try:
+            while True:
+                response = health.NodeWatchResourcesResponse()
+                for name, problem in self._problems.items():
+                    response.devices.add(
+                        device=health.DeviceIdentifier(pool_name=self._pool, device_name=name),
+                        health=health.UNHEALTHY if problem else health.HEALTHY,
+                        last_updated_time=int(time.time()),
+                        message=(problem or "")[:MAX_MESSAGE],
+                    )
+                yield response
+                await alarm.sleep(RESEND_SECONDS if self._problems else None)
+        finally:
+            self._streams.remove(alarm)
+
+
+async def _for_each(
+    request: api.ClaimsRequest, act: Callable[[ClaimName], Awaitable[None]]
+) -> None:
+    """A kubelet that stops waiting does not stop a change of the hardware halfway."""
+    claims = {each.uid: ClaimName(each.namespace, each.name, each.uid) for each in request.claims}
+    await asyncio.shield(asyncio.gather(*map(act, claims.values())))
+
+
+@contextlib.contextmanager
+def _answering(
+    claim: ClaimName,
+    verb: str,
+    result: api.NodePrepareResourceResponse | api.NodeUnprepareResourceResponse,
+) -> Iterator[None]:
+    """An error that escaped would fail every claim of the call."""
+    try:
+        yield
+    except GpuletError as error:
+        text, half = printable(str(error)), MAX_MESSAGE // 2
+        result.error = f"{text[:half]} ... {text[-half:]}" if len(text) > MAX_MESSAGE else text
+        log.warning("cannot %s %s: %s", verb, claim, result.error)
+    except Exception:
+        result.error = "gpulet has a bug; see its log on this node"
+        log.exception("cannot %s %s", verb, claim)

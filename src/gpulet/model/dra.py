@@ -1,0 +1,121 @@
+"""Dynamic Resource Allocation: what the scheduler is shown, and what claims were given."""
+
+import enum
+from typing import Literal
+
+from gpulet.model.base import Value
+from gpulet.model.hardware import TimeSlice
+from gpulet.model.mps import MpsDaemon
+
+
+class Layout(enum.Enum):
+    """Where the cluster takes the counters that keep overlapping devices apart."""
+
+    NO_COUNTERS = enum.auto()
+    BESIDE_DEVICES = enum.auto()
+    """Kubernetes 1.34."""
+    OWN_SLICES = enum.auto()
+
+
+class Entry(Value, frozen=True):
+    """One device of a ResourceSlice."""
+
+    name: str
+    attributes: dict[str, dict[str, str | int]]
+    capacity: dict[str, int]
+    consumes: dict[str, int] = {}
+
+
+class Listing(Value, frozen=True):
+    """What can be allocated of one GPU."""
+
+    name: str
+    present: tuple[Entry, ...]
+    """The devices that exist, of which none overlaps another."""
+    possible: tuple[Entry, ...] = ()
+    """Takes the place of `present` where the cluster has `counters`, if there are any."""
+    counters: dict[str, int] = {}
+
+
+class ClaimName(Value, frozen=True):
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"claim {self.namespace}/{self.name}"
+
+
+class Result(Value, frozen=True):
+    request: str
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool = False
+
+
+class Config(Value, frozen=True):
+    is_from_claim: bool
+    requests: tuple[str, ...]
+    parameters: bytes
+    """JSON, as its author wrote it."""
+
+
+class Allocation(Value, frozen=True):
+    """The part of a claim's allocation that is for this driver on this node."""
+
+    claim: ClaimName
+    results: tuple[Result, ...]
+    configs: tuple[Config, ...] = ()
+
+
+class Mps(Value, frozen=True):
+    config: int
+    """Which of the claim's configs it is. The devices under one config have one daemon."""
+    thread_percentage: int | None = None
+    memory_bytes: int | None = None
+    memory_bytes_by_device: dict[str, int] = {}
+    """By UUID, or by position among that config's devices."""
+
+
+class Grant(Value, frozen=True):
+    request: str
+    device: str
+    is_admin: bool = False
+    interval: TimeSlice = TimeSlice.DEFAULT
+    mps: Mps | None = None
+
+
+class Cut(Value, frozen=True):
+    """A MIG instance that was made for a claim. It is written down before it is made."""
+
+    gpu_uuid: str
+    profile: str
+    start: int
+    boot_id: str | None
+    """IDs and UUIDs of instances repeat, so after a reboot they prove nothing."""
+    restores_mode: bool
+    """Whether MIG mode was off until a claim needed it."""
+    uuid: str | None = None
+
+
+class Claim(Value, frozen=True):
+    """What a claim was granted, and all that has to be undone for it."""
+
+    name: ClaimName
+    grants: tuple[Grant, ...]
+    cuts: dict[str, Cut] = {}
+    """By the name of the device."""
+    daemons: tuple[MpsDaemon, ...] = ()
+    time_sliced: frozenset[str] = frozenset()
+    is_leaving: bool = False
+
+
+class Checkpoint(Value, frozen=True):
+    format_version: Literal[1]
+    lent: frozenset[str] = frozenset()
+    """The GPUs that the scheduler was shown, and that a claim may still be allocated."""
+    claims: dict[str, Claim] = {}
+    """By UID."""
+    is_lost: bool = False
+    """An earlier checkpoint was damaged, and the API server has not been asked since."""

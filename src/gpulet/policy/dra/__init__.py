@@ -1,0 +1,1 @@
+"""The rules of Dynamic Resource Allocation: devices, slices, and what a claim is given."""

@@ -1,0 +1,53 @@
+"""The DRA checkpoint: which GPUs the scheduler was shown, and what was done for each claim."""
+
+import os
+from pathlib import Path
+
+from gpulet.model.dra import Checkpoint
+from gpulet.store import CLAIMS_FILE
+from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.system.files import list_if_present
+
+SET_ASIDE = f"{CLAIMS_FILE}.unreadable-"
+
+
+class ClaimsFile:
+    def __init__(self, state_dir: Path) -> None:
+        self.path = state_dir / CLAIMS_FILE
+        self._is_damaged = False
+
+    @property
+    def problem(self) -> str | None:
+        """Lasts until someone has deleted the files that were set aside."""
+        folder = self.path.parent
+        kept = [str(folder / n) for n in list_if_present(folder) if n.startswith(SET_ASIDE)]
+        return (
+            "the DRA checkpoint could not be read, so MIG slices cut before then will outlive "
+            f"their claims; destroy those once they are free, and delete {', '.join(kept)}"
+            if kept
+            else None
+        )
+
+    def load(self) -> Checkpoint:
+        self._is_damaged = False
+        try:
+            return read_record(self.path, Checkpoint) or Checkpoint(1)
+        except DamagedRecord:
+            self._is_damaged = os.path.lexists(self.path)
+            return Checkpoint(1, is_lost=self._is_damaged)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """With nothing to remember there is no file, and the next agent leaves DRA alone."""
+        if self._is_damaged:
+            # A link, as with a rename a crash could leave no sign that anything was lost.
+            self.path.with_name(SET_ASIDE + os.urandom(4).hex()).hardlink_to(self.path)
+            self._is_damaged = False
+        if checkpoint == Checkpoint(1):
+            self.path.unlink(missing_ok=True)
+            return
+        write_record(self.path, checkpoint)
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

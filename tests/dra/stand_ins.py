@@ -1,0 +1,164 @@
+"""An API server that knows DRA's objects, and the kubelet's side of its protocol."""
+
+import asyncio
+import contextlib
+import json
+import time
+import uuid
+
+from gpulet.kubelet import dra, rpc
+from gpulet.kubelet.api import dra_health_pb2, dra_pb2, plugin_registration_pb2
+from gpulet.model.dra import Layout
+from gpulet.system.sockets import is_listening
+from tests.api_server import ApiServer
+
+NODE = "gpu-1"
+DRIVER = "gpu.nvidia.com"
+SLICES = "resourceslices"
+CLAIMS = "namespaces/default/resourceclaims"
+
+
+class DraApiServer(ApiServer):
+    def __init__(self, folder, layout=Layout.BESIDE_DEVICES):
+        super().__init__(folder)
+        self.layout = layout
+        self.dry_run_layout = None
+        """Set where another API server, with other gates, answers the dry runs."""
+        self.put(f"nodes/{NODE}")
+
+    def answer(self, verb, path, query, body):
+        if path == "resourceclaims":
+            path = CLAIMS
+        if not path.startswith(SLICES):
+            return super().answer(verb, path, query, body)
+        query = {key: value for key, value in query.items() if key != "fieldSelector"}
+        if verb in ("create", "update"):
+            spec = body["spec"]
+            layout = ("dryRun" in query and self.dry_run_layout) or self.layout
+            if layout is Layout.NO_COUNTERS:
+                spec.pop("sharedCounters", None)
+                for device in spec.get("devices", ()):
+                    device.pop("consumesCounters", None)
+            if layout is Layout.OWN_SLICES and {"sharedCounters", "devices"} <= spec.keys():
+                return 422, {"message": "only one of sharedCounters and devices is allowed"}
+            if "dryRun" in query:
+                return 201, body
+        return super().answer(verb, path, query, body or {})
+
+    def specs(self):
+        """The pool as the scheduler takes it: the latest generation, once that is complete."""
+        specs = [each["spec"] for each in self.list(SLICES)]
+        latest = max((spec["pool"]["generation"] for spec in specs), default=0)
+        specs = [spec for spec in specs if spec["pool"]["generation"] == latest]
+        return specs if specs and specs[0]["pool"]["resourceSliceCount"] == len(specs) else []
+
+    def devices(self):
+        return {
+            device["name"]: device for spec in self.specs() for device in spec.get("devices", ())
+        }
+
+    def slice_writes(self):
+        return sum(self.count(verb, SLICES) for verb in ("create", "update", "delete"))
+
+    def allocate(self, name, *devices, sharing=None, kind="GpuConfig", admin=False):
+        """As the scheduler would. Returns the claim as the kubelet names it."""
+        results = [
+            {
+                "request": "gpu",
+                "driver": DRIVER,
+                "pool": NODE,
+                "device": device,
+                "adminAccess": admin,
+            }
+            for device in devices
+        ]
+        parameters = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, "sharing": sharing}
+        config = {"source": "FromClaim", "opaque": {"driver": DRIVER, "parameters": parameters}}
+        allocation = {"devices": {"results": results, "config": [config] if sharing else []}}
+        metadata = {"namespace": "default", "uid": str(uuid.uuid4())}
+        self.put(f"{CLAIMS}/{name}", {"metadata": metadata, "status": {"allocation": allocation}})
+        return dra_pb2.Claim(name=name, **metadata)
+
+    def delete_claim(self, claim):
+        self.delete(f"{CLAIMS}/{claim.name}")
+
+
+class DraNode:
+    """A rig whose agents reach that API server, and whose kubelet speaks DRA."""
+
+    def __init__(self, rig, api):
+        self.rig, self.api = rig, api
+        self.socket = rig.folder / "plugins_registry" / dra.SOCKET_NAME
+        self.socket.parent.mkdir()
+        self.config = rig.folder / "config.json"
+
+    def configure(self, devices):
+        self.config.write_text(json.dumps({"dra": {"devices": devices}}))
+
+    def start_agent(self, profile, devices="all", *flags):
+        self.configure(devices)
+        arguments = [f"--simulate={profile}", f"--config-file={self.config}", *flags]
+        env = {"KUBECONFIG": self.api.kubeconfig, "NODE_NAME": NODE}
+        return self.rig.start_agent(*arguments, env=env)
+
+    async def serve(self, profile, devices="all", *flags):
+        """Returns once the agent has slices."""
+        agent = self.start_agent(profile, devices, *flags)
+        await self.register()
+        await self._until(self.api.devices)
+        return agent
+
+    async def register(self):
+        await self._until(lambda: is_listening(self.socket))
+        info = await self._call(dra.GET_INFO, plugin_registration_pb2.InfoRequest())
+        assert (info.type, info.name, info.endpoint) == ("DRAPlugin", DRIVER, "")
+        status = plugin_registration_pb2.RegistrationStatus(plugin_registered=True)
+        await self._call(dra.NOTIFY, status)
+
+    async def prepare(self, *claims):
+        reply = await self._call(dra.PREPARE, dra_pb2.ClaimsRequest(claims=claims))
+        return [reply.claims[claim.uid] for claim in claims]
+
+    async def unprepare(self, *claims):
+        reply = await self._call(dra.UNPREPARE, dra_pb2.ClaimsRequest(claims=claims))
+        assert {uid: each.error for uid, each in reply.claims.items()} == {
+            c.uid: "" for c in claims
+        }
+
+    async def claim(self, name, *devices, **options):
+        """Allocated and prepared."""
+        claim = self.api.allocate(name, *devices, **options)
+        (result,) = await self.prepare(claim)
+        assert not result.error, result.error
+        return claim
+
+    async def health(self):
+        """The message for each device, which is empty for a healthy one."""
+        method = dra.WATCH_HEALTH
+        async with rpc.connect(self.socket) as channel:
+            codec = (method.request.SerializeToString, method.reply.FromString)
+            devices = (
+                await channel.unary_stream(method.path, *codec)(method.request()).read()
+            ).devices
+        assert all((d.health == dra_health_pb2.UNHEALTHY) == bool(d.message) for d in devices)
+        return {each.device.device_name: each.message for each in devices}
+
+    def spec(self, claim):
+        with contextlib.suppress(FileNotFoundError):
+            path = self.rig.folder / f"cdi/k8s.gpu.nvidia.com-claim_{claim.uid}.json"
+            return json.loads(path.read_text())
+
+    def nodes(self, claim):
+        """Those of the claim's own devices."""
+        devices = self.spec(claim)["devices"]
+        return {node["path"] for each in devices for node in each["containerEdits"]["deviceNodes"]}
+
+    async def _call(self, method, request):
+        async with rpc.connect(self.socket) as channel:
+            return await method.call(channel, request, 45)
+
+    async def _until(self, condition):
+        deadline = time.monotonic() + 40
+        while not condition():
+            assert time.monotonic() < deadline, self.rig.log()
+            await asyncio.sleep(0.02)

@@ -1,0 +1,228 @@
+"""Whole GPUs, through a real agent."""
+
+import asyncio
+import shutil
+import socket
+
+from gpulet.hardware.mps import Control
+from gpulet.kubelet.api import dra_pb2
+from tests.agent.test_mps import flags, start_daemons  # noqa: F401
+from tests.dra.stand_ins import SLICES
+from tests.support import eventually, healthy, serving, status_when
+
+T4S = {f"gpu-{minor}" for minor in range(4)}
+
+
+async def test_a_claim_gets_a_hook_free_spec_with_just_its_gpus(node, rig, api):
+    await node.serve("t4x4")
+    assert api.devices().keys() == T4S
+    assert not rig.kubelet.registrations
+    claim = api.allocate("two", "gpu-1", "gpu-3")
+    first, again = await asyncio.gather(node.prepare(claim), node.prepare(claim))
+    assert first == again
+    assert [(d.pool_name, *d.request_names, *d.cdi_device_ids) for d in first[0].devices] == [
+        ("gpu-1", "gpu", f"k8s.gpu.nvidia.com/claim={claim.uid}-gpu-{minor}") for minor in (1, 3)
+    ]
+    assert node.nodes(claim) == {"/dev/nvidia1", "/dev/nvidia3"}
+    common = node.spec(claim)["containerEdits"]
+    assert "NVIDIA_VISIBLE_DEVICES=void" in common["env"]
+    assert "libcuda.so.1" in str(common["mounts"]) and "hooks" not in str(node.spec(claim))
+    status = await status_when(rig, lambda status: status.ready)
+    assert {gpu.minor for gpu in status.gpus for h in gpu.holders if h.claim == "two"} == {1, 3}
+
+    api.delete_claim(claim)
+    await node.unprepare(claim)
+    await node.unprepare(claim)
+    assert node.spec(claim) is None
+    await status_when(rig, lambda status: not any(gpu.holders for gpu in status.gpus))
+
+
+async def test_each_bad_claim_fails_alone_with_its_reason(node, api):
+    await node.serve("t4x4", [0, 1, 2])
+    outside = (T4S - api.devices().keys()).pop()
+    taken, spare, good = api.devices()
+    await node.claim("first", taken)
+    remade = api.allocate("remade", spare)
+    api.allocate("remade", spare)
+    bad = {
+        "is not free: another claim has": api.allocate("second", taken),
+        "is not given to DRA": api.allocate("outside", outside),
+        "this node has no gpu-9": api.allocate("absent", "gpu-9"),
+        "did you mean MPS?": api.allocate("typo", spare, sharing={"strategy": "mps"}),
+        "\\x1b: unknown key": api.allocate("escape", spare, sharing={"\x1b": 1}),
+        "the claim is gone": remade,
+        "is gone": dra_pb2.Claim(namespace="default", name="../nodes", uid="../x"),
+    }
+    *results, granted = await node.prepare(*bad.values(), api.allocate("good", good))
+    for reason, result in zip(bad, results, strict=True):
+        assert reason in result.error and not result.devices
+    assert [device.device_name for device in granted.devices] == [good]
+    assert not any(map(node.spec, bad.values()))
+
+
+async def test_an_admin_sees_a_gpu_that_is_in_use(node):
+    await node.serve("t4x4")
+    user = await node.claim("user", "gpu-2")
+    admin = await node.claim("admin", "gpu-2", "gpu-3", admin=True)
+    assert node.nodes(admin) == {"/dev/nvidia2", "/dev/nvidia3"}
+    await node.claim("later", "gpu-3")
+    await node.unprepare(admin)
+    assert node.nodes(user) == {"/dev/nvidia2"}
+
+
+async def test_slices_and_the_health_stream_follow_a_fault(node, rig, api):
+    await node.serve("t4x4")
+    gpu = (await status_when(rig, lambda status: status.gpus)).gpus[0]
+    name = f"gpu-{gpu.minor}"
+    await node.claim("job", name)
+    await eventually(lambda: _is(node.health(), {name: ""}))
+    rig.node.raise_xid(gpu.uuid, 79)
+    await eventually(lambda: api.devices().keys() == T4S - {name})
+    assert "79" in (await node.health())[name]
+    assert "out of service" in (await node.prepare(api.allocate("late", name)))[0].error
+
+
+async def _is(awaitable, expected):
+    return await awaitable == expected
+
+
+async def test_a_restart_writes_no_slice_and_a_deleted_one_comes_back(node, rig, api):
+    agent = await node.serve("t4x4")
+    agent.kill()
+    agent.wait()
+    writes, lists = api.slice_writes(), api.count("list", SLICES)
+    await node.serve("t4x4")
+    await eventually(lambda: api.count("list", SLICES) >= lists + 2)
+    await node.claim("job", "gpu-0")
+    assert api.slice_writes() == writes
+
+    (only,) = api.list(SLICES)
+    assert (
+        only["metadata"]["ownerReferences"][0]["uid"] == api.get("nodes/gpu-1")["metadata"]["uid"]
+    )
+    api.delete(f"{SLICES}/{only['metadata']['name']}")
+    await eventually(lambda: api.devices().keys() == T4S)
+
+
+async def test_a_gpu_moves_to_dra_once_its_pod_has_gone(node, rig, api):
+    node.start_agent("t4x4", [])
+    await healthy(rig, 4)
+    (held,) = (await rig.kubelet.admit("trainer", 1)).device_ids
+    node.configure("all")
+    await node.register()
+    await eventually(lambda: len(api.devices()) == 3)
+    assert held not in str(api.devices()) and not rig.kubelet.healthy()
+    del rig.kubelet.pods["trainer"]
+    await eventually(lambda: held in str(api.devices()))
+
+
+async def test_a_gpu_moves_back_once_no_claim_is_prepared_or_allocated(node, rig, api):
+    agent = await node.serve("t4x4")
+    prepared, allocated = await node.claim("prepared", "gpu-0"), api.allocate("allocated", "gpu-1")
+    agent.kill()
+    agent.wait()
+    api.stop()
+    node.start_agent("t4x4", [])
+    await rig.kubelet.until(lambda: rig.kubelet.devices, 25)
+    assert not rig.kubelet.healthy()
+
+    api.start()
+    await healthy(rig, 2)
+    assert not api.list(SLICES)
+    assert not (await node.prepare(allocated))[0].error
+    for claim in (prepared, allocated):
+        await node.unprepare(claim)
+        api.delete_claim(claim)
+    await healthy(rig, 4)
+    await eventually(lambda: not node.socket.exists())
+    assert not (rig.state_dir / "claims.json").exists()
+
+
+async def test_nothing_of_dra_is_loaded_unless_it_is_configured(node, rig):
+    await serving(rig, "t4x4", 4, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in rig.log().splitlines()}
+    ours = {name for name in imported if name.startswith("gpulet.")}
+    assert {name for name in ours if "dra" in name or "claims" in name} == {
+        "gpulet.agent.dra_switch"
+    }
+    assert not node.socket.exists()
+
+
+async def test_it_offers_nothing_beside_nvidias_plugin_and_waits_for_their_driver(node, rig, api):
+    with socket.socket(socket.AF_UNIX) as driver, socket.socket(socket.AF_UNIX) as plugin:
+        driver.bind(str(node.socket.with_name("gpu.nvidia.com-1234-reg.sock")))
+        plugin.bind(str(rig.kubelet.socket.with_name("nvidia-gpu.sock")))
+        driver.listen()
+        plugin.listen()
+        node.start_agent("t4x4")
+        await status_when(rig, lambda status: "another program serves it" in status.summary)
+        driver.close()
+        await node.register()
+        await status_when(rig, lambda status: "nvidia-gpu.sock" in str(status.devices))
+        assert not api.slice_writes()
+    await eventually(lambda: api.devices().keys() == T4S)
+
+
+async def test_an_orphan_gives_way(node, api):
+    await node.serve("t4x4")
+    orphan = await node.claim("orphan", "gpu-0")
+    api.delete_claim(orphan)
+    heir = api.allocate("heir", "gpu-0")
+
+    async def is_prepared():
+        return not (await node.prepare(heir))[0].error
+
+    await eventually(is_prepared)
+    assert node.spec(orphan) is None
+
+
+async def test_a_damaged_checkpoint_is_set_aside_and_made_up_for(node, rig, api):
+    agent = await node.serve("t4x4")
+    claim = await node.claim("job", "gpu-0")
+    agent.kill()
+    agent.wait()
+    (rig.state_dir / "claims.json").write_text('{"formatVersion": 1, "lent": [')
+    node.start_agent("t4x4", [])
+    await healthy(rig, 3)
+    (kept,) = rig.state_dir.glob("claims.json.unreadable-*")
+    assert kept.read_text().endswith("[")
+    status = await rig.status()
+    assert str(kept) in str(status.problems)
+    assert [gpu.minor for gpu in status.gpus if gpu.holders] == [0]
+    shutil.rmtree(rig.folder / "cdi")
+    await eventually(lambda: node.spec(claim))
+
+
+async def test_a_time_slice_lasts_as_long_as_its_claim(node, rig):
+    await node.serve("t4x4")
+    sharing = {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}
+    claim = await node.claim("job", "gpu-0", sharing=sharing)
+    (record,) = rig.node.root.glob("state/time*")
+    assert record.read_text().strip() == "3"
+    await node.unprepare(claim)
+    assert record.read_text().strip() == "0"
+
+
+async def test_mps_runs_through_gpulet_mps_with_the_claims_limits(node, rig, start_daemons):  # noqa: F811
+    await node.serve("t4x4", "all", *flags(rig))
+    start_daemons()
+    limits = {
+        "defaultActiveThreadPercentage": 40,
+        "defaultPinnedDeviceMemoryLimit": "2Gi",
+        "defaultPerDevicePinnedMemoryLimit": {"1": "512Mi"},
+    }
+    claim = await node.claim(
+        "job", "gpu-0", "gpu-1", sharing={"strategy": "MPS", "mpsConfig": limits}
+    )
+    edits = node.spec(claim)["devices"][0]["containerEdits"]
+    pipe = edits["mounts"][0]
+    assert edits["env"] == [f"CUDA_MPS_PIPE_DIRECTORY={pipe['containerPath']}"]
+    control = Control(str(rig.state_dir / "mps/driver/nvidia-cuda-mps-control"), pipe["hostPath"])
+    assert control.thread_percentage() == 40
+    memory = [control.ask(f"get_default_device_pinned_mem_limit {n}") for n in (0, 1)]
+    assert memory == ["2048M", "512M"]
+
+    await node.unprepare(claim)
+    modes = [path.read_text().strip() for path in rig.node.root.glob("state/compute-mode-*")]
+    assert modes == ["DEFAULT", "DEFAULT"]
+    await eventually(lambda: not list((rig.folder / "mps/claim").iterdir()))
