@@ -152,6 +152,7 @@ class Agent:
         now, client = self._snapshot(), self._report.client
         problems = [
             client.problem if client else None,
+            now.inventory.blindness,
             self._health.problem,
             self._exporter.problem,
             *self._dra.problems,
