@@ -12,7 +12,8 @@ from gpulet.doctor.stack import Role
 from gpulet.doctor.wording import some, spec_diff
 from gpulet.model.findings import Finding
 from gpulet.model.runtime import is_nvidia_program
-from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME, VISIBLE_DEVICES
+from gpulet.policy.container.requests import VISIBLE_DEVICES
+from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
 from gpulet.policy.driver_mounts import CUDA_IMAGE_LIBRARY_DIR, RHEL_LIBRARY_DIR
 
 SANDBOXES = re.compile("kata|runsc|gvisor")

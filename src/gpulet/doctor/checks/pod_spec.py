@@ -10,7 +10,7 @@ from gpulet.doctor.objects import Container
 from gpulet.doctor.resources import DOMAIN, GPU, gpus_asked, is_gpu
 from gpulet.doctor.wording import as_json, some, spec_diff
 from gpulet.model.findings import Finding
-from gpulet.policy.delivery import VISIBLE_DEVICES
+from gpulet.policy.container.requests import VISIBLE_DEVICES
 
 CUDA_DEVICES = "CUDA_VISIBLE_DEVICES"
 # Real names that are a letter or two apart, and so no misspelling of each other.
