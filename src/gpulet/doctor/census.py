@@ -12,7 +12,7 @@ from gpulet.doctor.objects import Affinity, Container, Node, NodeMeta, Pod
 from gpulet.doctor.resources import is_gpu, means_gpu, requests
 from gpulet.doctor.stack import role_in
 from gpulet.model.findings import NODE_ANNOTATION, NodeReport, Unchecked
-from gpulet.policy.delivery import VISIBLE_DEVICES
+from gpulet.policy.container.requests import VISIBLE_DEVICES
 
 GPU_VARIABLES = ("NVIDIA_", "CUDA_")
 DRIVER_PLACES = ("/usr", "/dev")
