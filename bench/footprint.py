@@ -1,4 +1,4 @@
-"""What the agent and its worker cost at rest."""
+"""What the agent and its worker cost at rest, with everything on."""
 
 import asyncio
 import re
@@ -7,10 +7,11 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from bench.figure import Figure
-from bench.nodes import serving
+from bench.full_node import full_node
 
 SETTLE_SECONDS = 15
-IDLE_SECONDS = 30
+# Long enough for the slowest of the agent's rounds.
+IDLE_SECONDS = 60
 # The target of 100 MiB leaves this much for the real NVML library, which a simulated node lacks.
 NVML_MIB = 19
 
@@ -37,8 +38,7 @@ def cpu_seconds(process: Path) -> float:
 
 
 async def measure() -> AsyncIterator[Figure]:
-    async with serving("h100x8") as rig:
-        await rig.kubelet.admit("pod", 4)
+    async with full_node() as (rig, _):
         await asyncio.sleep(SETTLE_SECONDS)
         processes = family(rig.agents[0].pid)
         before = sum(map(cpu_seconds, processes))

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from functools import partial
 
 from bench.figure import Figure
 from bench.nodes import serving
@@ -38,9 +37,3 @@ async def measure() -> AsyncIterator[Figure]:
             await rig.kubelet.start()
             restarts.append(await milliseconds_until(rig, GPUS, lambda: None))
         yield Figure("kubelet restart to devices listed", restarts, "ms", 50)
-
-        faults = [
-            await milliseconds_until(rig, GPUS - 1 - gpu, partial(rig.node.raise_xid, str(gpu), 79))
-            for gpu in range(GPUS)
-        ]
-        yield Figure("fatal XID to kubelet told", faults, "ms", 100)

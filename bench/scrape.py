@@ -1,12 +1,11 @@
-"""What a scrape of /metrics takes, from connecting to the last byte."""
+"""What a scrape of /metrics takes, from connecting to the last byte, with everything on."""
 
 import asyncio
-import socket
 import time
 from collections.abc import AsyncIterator
 
 from bench.figure import Figure
-from bench.nodes import serving
+from bench.full_node import Address, full_node, scrape
 
 SCRAPES = 300
 TARGET_MS = 5
@@ -17,13 +16,7 @@ SHAPES = {
 }
 
 
-def scrape(address: tuple[str, int]) -> bytes:
-    with socket.create_connection(address) as connection, connection.makefile("rb") as answer:
-        connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
-        return answer.read()
-
-
-def milliseconds(address: tuple[str, int]) -> float:
+def milliseconds(address: Address) -> float:
     start = time.perf_counter()
     scrape(address)
     return (time.perf_counter() - start) * 1000
@@ -31,17 +24,8 @@ def milliseconds(address: tuple[str, int]) -> float:
 
 async def measure() -> AsyncIterator[Figure]:
     for name, (replicas, pods, each) in SHAPES.items():
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = free.getsockname()
         resources = [{"name": "gpu", "replicas": replicas}]
         config = replicas and {"sharing": {"timeSlicing": {"resources": resources}}}
-        flags = ["--address={}:{}".format(*address), "--shared-devices-allocation-policy=packed"]
-        async with serving("h100x8", *flags, config=config) as rig:
-            for pod in range(pods):
-                await rig.kubelet.admit(f"pod-{pod}", each)
-            awaited = (b"DCGM_FI_PROF_DRAM_ACTIVE", f'pod="pod-{pods - 1}"'.encode())
-            async with asyncio.timeout(30):
-                while not all(map(scrape(address).__contains__, awaited)):
-                    await asyncio.sleep(0.1)
+        async with full_node(pods, each, config) as (_, address):
             samples = [await asyncio.to_thread(milliseconds, address) for _ in range(SCRAPES)]
         yield Figure(f"scrape of {name}", samples, "ms", TARGET_MS)

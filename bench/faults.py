@@ -1,0 +1,45 @@
+"""How soon the kubelet hears of a fault, with everything on."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+
+from bench.figure import Figure
+from bench.full_node import GPUS, full_node
+from bench.lifecycle import milliseconds_until
+from gpulet.demo.rig import Rig
+from gpulet.sim.state import Fault
+
+ROUNDS = 3
+# A fault sets off a poll. The next comes just after that, and so waits for the longest.
+PAUSE_SECONDS = 0.5
+# What befalls as many GPUs at once, and the seconds in which all must be withdrawn.
+SILENT_FAULTS = {
+    "silent loss": ([Fault.LOST], 10),
+    "hang": ([Fault.HANG], 30),
+    "loss behind a hang": ([Fault.HANG, Fault.LOST], 10),
+}
+
+
+def inject(rig: Rig, faults: list[Fault]) -> None:
+    for gpu, fault in zip(rig.kubelet.healthy(), faults, strict=False):
+        rig.node.inject(gpu, fault)
+
+
+async def measure() -> AsyncIterator[Figure]:
+    async with full_node() as (rig, _):
+        samples = [
+            await milliseconds_until(rig, GPUS - 1 - gpu, partial(rig.node.raise_xid, str(gpu), 79))
+            for gpu in range(GPUS)
+        ]
+    yield Figure("fatal XID to kubelet told", samples, "ms", 100)
+
+    for name, (faults, target) in SILENT_FAULTS.items():
+        async with full_node() as (rig, _):
+            samples = []
+            for _ in range(ROUNDS):
+                await asyncio.sleep(PAUSE_SECONDS)
+                left = len(rig.kubelet.healthy()) - len(faults)
+                taken = await milliseconds_until(rig, left, partial(inject, rig, faults))
+                samples.append(taken / 1000)
+        yield Figure(f"{name} to kubelet told", samples, "s", target)
