@@ -4,11 +4,12 @@ import re
 
 from gpulet.sim.profile import GpuProfile
 
-# By a word of the model's name.
+# By words of the model's name. The first that fits counts.
 PCI_DEVICE_IDS = {
     "M40": 0x17FD10DE,
     "T4": 0x1EB810DE,
     "A30": 0x20B710DE,
+    "A100 80GB": 0x20B210DE,
     "A100": 0x20B010DE,
     "L4": 0x27B810DE,
     "H100": 0x233010DE,
@@ -38,7 +39,8 @@ def architecture(gpu: GpuProfile) -> str | None:
 
 
 def pci_device_id(gpu: GpuProfile) -> int:
-    return gpu.pci_device_id or next(filter(None, map(PCI_DEVICE_IDS.get, _words(gpu))), 0)
+    usual = (id_ for name, id_ in PCI_DEVICE_IDS.items() if {*name.split()} <= {*_words(gpu)})
+    return gpu.pci_device_id or next(usual, 0)
 
 
 def pcie_root(gpu: GpuProfile, address: str) -> str:
