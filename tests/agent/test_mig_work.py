@@ -1,5 +1,6 @@
-"""A change of layout is cut short after each call to the driver in turn, and begun afresh."""
+"""One round of a change of layout, with a crash or an admission in the middle of it."""
 
+import asyncio
 import dataclasses
 import functools
 import itertools
@@ -14,6 +15,7 @@ from gpulet.agent.holders import Holders
 from gpulet.config.mig_parted import Entry
 from gpulet.config.settings import Settings
 from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.model.offers import Holding
 from gpulet.policy.mig.plan import Goal, plan_mig
 from gpulet.sim.nvml.library import SimulatedNvml
 from tests.hardware.watching import observing
@@ -39,13 +41,16 @@ class DyingNvml(SimulatedNvml):
         return code
 
 
-async def work_on(node, entry):
+async def work_on(node, entry, on_withdrawn=lambda: None):
     """As a new agent would. Tells what stopped it."""
     planner = functools.partial(plan_mig, Goal("x", {"x": (entry,)}), Settings())
-    holders = Holders(KubeletSockets(node.root / "none", node.root / "none"), lambda: None)
+    holders = Holders(
+        KubeletSockets(node.root / "kubelet.sock", node.root / "pods.sock"), lambda: None
+    )
     async with observing(node) as (monitor, until):
         uuids = [gpu.uuid for gpu in (await until()).inventory.gpus]
         work = mig_work.Work(monitor, holders, None)
+        on_withdrawn()
         await work.advance(uuids, planner, lambda: True, evict=False)
         assert work.hindrance or not planner(monitor.inventory).changes
         return work.hindrance
@@ -66,7 +71,7 @@ async def test_it_converges_after_a_crash_at_any_step(tmp_path, monkeypatch, bef
     monkeypatch.setenv("ALLOWANCE_FILE", str(allowance := tmp_path / "allowance"))
     node, entry = booted(tmp_path, "a30x2"), Entry((0,), after is not None, after)
     sound = node.machine
-    dying = dataclasses.replace(sound, nvml_loader="tests.agent.test_mig_crashes:DyingNvml")
+    dying = dataclasses.replace(sound, nvml_loader="tests.agent.test_mig_work:DyingNvml")
     for step in itertools.count(1):
         node.set_mig("0", before)
         allowance.write_text(str(step))
@@ -77,3 +82,17 @@ async def test_it_converges_after_a_crash_at_any_step(tmp_path, monkeypatch, bef
         node.machine = sound
         assert await work_on(node, entry) is None
     assert step == calls + 1
+
+
+async def test_an_admission_that_was_under_way_is_waited_for(tmp_path, monkeypatch):
+    node, recorded = booted(tmp_path, "a30x2"), []
+    late = Holding("nvidia.com/gpu", node.find_gpu("0"), "default", "late")
+
+    async def refresh(holders):
+        holders.holdings = tuple(recorded)
+
+    def admit():
+        asyncio.get_running_loop().call_later(mig_work.ADMISSION_SECONDS / 2, recorded.append, late)
+
+    monkeypatch.setattr(Holders, "refresh", refresh)
+    assert await work_on(node, Entry((0,), True, {}), admit) == "GPU 0 waits for pod default/late"
