@@ -46,6 +46,26 @@ health:
   # Evict the pods of a GPU that needs a reset, and reset it.
   repair: null
 
+# Gives a node's GPUs the MIG layout that its label nvidia.com/mig.config names.
+migManager:
+  enabled: null
+  # The layout of a node without that label. With none, the node is left as it is.
+  default: null
+  # Evict the pods that are in a new layout's way, instead of waiting for them.
+  evict: null
+  # Layouts beside the built-in ones. Either what mig-parted has under mig-configs...
+  configs: {}
+  # ...or a ConfigMap of your own, with mig-parted's file as config.yaml.
+  configMap: ""
+
+dra:
+  # The GPUs to give to Dynamic Resource Allocation: all, or a list. Needs Kubernetes 1.34.
+  devices: null
+  # Its classes, permissions and mount. With null they are there if dra.devices is set, here or in
+  # config.map. Keep it true until the last GPU has moved back to the device plugin.
+  enabled: null
+  createDeviceClasses: true
+
 # Any other flag or variable of `gpulet agent`, and the files that it names.
 args: []
 env: []
@@ -110,7 +130,8 @@ runtimeClass:
   handler: runc
 
 rbac:
-  # With null, agents may evict pods if health.repair is on, here or in config.map.
+  # With null, agents may evict pods if health.repair or migManager.evict is on, here or in
+  # config.map.
   allowEviction: null
   # OpenShift: the SecurityContextConstraints that the pods may use.
   securityContextConstraints: ""

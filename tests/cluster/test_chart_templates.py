@@ -141,6 +141,8 @@ def test_ignored_values_change_nothing_and_are_named():
         ({"image": {"repository": "nvcr.io/nvidia/k8s-device-plugin"}}, "NVIDIA's plugin"),
         ({"devicePlugin": {"enabled": False}}, "always serves"),
         ({"health": {"repair": True}, "rbac": {"allowEviction": False}}, "unset one"),
+        ({"migManager": {"evict": True}, "rbac": {"allowEviction": False}}, "unset one"),
+        ({"migManager": {"configs": {"a": [{}]}, "configMap": "b"}}, "both set"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, message):
@@ -166,6 +168,8 @@ def test_an_old_cluster_loses_the_policy_only_on_request():
     ("values", "evicts"),
     [
         ({"health": {"repair": True}}, True),
+        ({"migManager": {"evict": True}}, True),
+        ({"config": {"map": {"a": "migManager: {evict: true}"}}}, True),
         ({"config": {"map": {"a": "health: {repair: true}", "b": "version: v1"}}}, True),
         ({"config": {"map": {"a": {"health": {"repair": False}}}}}, False),
         ({"config": {"name": "theirs"}}, False),

@@ -39,10 +39,21 @@
 {{- if .Values.config.map }}{{ include "gpulet.fullname" . }}{{ else }}{{ .Values.config.name }}{{ end }}
 {{- end }}
 
+{{- define "gpulet.migConfigMapName" -}}
+{{- if .Values.migManager.configs }}{{ include "gpulet.fullname" . }}-mig{{ else }}{{ .Values.migManager.configMap }}{{ end }}
+{{- end }}
+
+{{- define "gpulet.usesDra" -}}
+{{- if kindIs "bool" .Values.dra.enabled }}
+{{- if .Values.dra.enabled }}true{{ end }}
+{{- else if or .Values.dra.devices (include "gpulet.configured" (list . "dra.devices")) }}true
+{{- end }}
+{{- end }}
+
 {{- define "gpulet.runsMps" -}}
 {{- if kindIs "bool" .Values.mps.enabled }}
 {{- if .Values.mps.enabled }}true{{ end }}
-{{- else if or .Values.config.name .Values.operator.enabled (include "gpulet.configured" (list . "sharing.mps.resources")) }}true
+{{- else if or .Values.config.name .Values.operator.enabled (include "gpulet.usesDra" .) (include "gpulet.configured" (list . "sharing.mps.resources")) }}true
 {{- end }}
 {{- end }}
 
@@ -50,5 +61,6 @@
 {{- if kindIs "bool" .Values.rbac.allowEviction }}
 {{- if .Values.rbac.allowEviction }}true{{ end }}
 {{- else if or .Values.health.repair (include "gpulet.configured" (list . "health.repair")) }}true
+{{- else if or .Values.migManager.evict (include "gpulet.configured" (list . "migManager.evict")) }}true
 {{- end }}
 {{- end }}

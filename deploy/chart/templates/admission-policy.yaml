@@ -58,7 +58,7 @@ spec:
     - message: a gpulet agent may only change its own labels
       expression: >-
         variables.isEvent || variables.labels.all(key, [
-        r'gfd\.timestamp|mig\.(capable|strategy)|mps\.capable',
+        r'gfd\.timestamp|mig\.(capable|strategy|config\.state)|mps\.capable',
         r'vgpu\.(present|host-driver-version|host-driver-branch)',
         r'cuda\.(driver|runtime)(-version)?\.(full|major|minor|rev|revision)',
         r'gpu\.(present|machine|mode|clique|imex-domain|family|compute\.(major|minor))',

@@ -1,4 +1,5 @@
 {{- $agent := list . "agent" }}
+{{- $migConfigMap := include "gpulet.migConfigMapName" . }}
 {{- $configMap := include "gpulet.configMapName" . }}
 {{- $defaultConfig := .Values.config.default }}
 {{- if .Values.operator.enabled }}
@@ -72,7 +73,12 @@ spec:
               "GDRCOPY_ENABLED" .Values.gdrcopyEnabled
               "GDS_ENABLED" .Values.gdsEnabled
               "GFD_NO_TIMESTAMP" .Values.gfd.noTimestamp
+              "GPULET_DRA_DEVICES" .Values.dra.devices
               "GPULET_HTTP_ADDRESS" (printf ":%d" (int .Values.metrics.port))
+              "GPULET_MIG_MANAGER_CONFIG_FILE" (ternary nil "/etc/gpulet/mig/config.yaml" (empty $migConfigMap))
+              "GPULET_MIG_MANAGER_DEFAULT" .Values.migManager.default
+              "GPULET_MIG_MANAGER_ENABLED" .Values.migManager.enabled
+              "GPULET_MIG_MANAGER_EVICT" .Values.migManager.evict
               "GPULET_REPAIR" .Values.health.repair
               "GPULET_STARTUP_TAINT" .Values.startupTaint
               "MIG_STRATEGY" .Values.migStrategy
@@ -112,8 +118,14 @@ spec:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: cdi, mountPath: /var/run/cdi}
+            {{- if include "gpulet.usesDra" . }}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
+            {{- end }}
             {{- if $configMap }}
             - {name: configs, mountPath: /etc/gpulet/configs, readOnly: true}
+            {{- end }}
+            {{- if $migConfigMap }}
+            - {name: mig, mountPath: /etc/gpulet/mig, readOnly: true}
             {{- end }}
             {{- with .Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
@@ -125,11 +137,19 @@ spec:
           hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" .Values.hostPaths.kubeletRoot | clean | quote }}, type: Directory}
+        {{- if include "gpulet.usesDra" . }}
+        - name: plugins-registry
+          hostPath: {path: {{ printf "%s/plugins_registry" .Values.hostPaths.kubeletRoot | clean | quote }}, type: Directory}
+        {{- end }}
         - name: cdi
           hostPath: {path: {{ .Values.hostPaths.cdiSpecDir | quote }}, type: DirectoryOrCreate}
         {{- if $configMap }}
         - name: configs
           configMap: {name: {{ quote $configMap }}}
+        {{- end }}
+        {{- if $migConfigMap }}
+        - name: mig
+          configMap: {name: {{ quote $migConfigMap }}}
         {{- end }}
         {{- with .Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

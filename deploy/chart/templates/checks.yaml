@@ -25,6 +25,14 @@
 {{- fail "health.repair evicts pods, which rbac.allowEviction forbids; unset one of them" }}
 {{- end }}
 
+{{- if and .Values.migManager.evict (not (include "gpulet.evicts" .)) }}
+{{- fail "migManager.evict evicts pods, which rbac.allowEviction forbids; unset one of them" }}
+{{- end }}
+
+{{- if and .Values.migManager.configs .Values.migManager.configMap }}
+{{- fail "migManager.configs and migManager.configMap are both set; keep one" }}
+{{- end }}
+
 {{- if and .Values.admissionPolicy.enabled (semverCompare "<1.30-0" .Capabilities.KubeVersion.Version) }}
 {{- fail (printf "admissionPolicy needs Kubernetes 1.30, not %s; with admissionPolicy.enabled=false any agent can change any Node" .Capabilities.KubeVersion.Version) }}
 {{- end }}
