@@ -1,72 +1,151 @@
 """GetPreferredAllocation plus Allocate, over the agent's real socket."""
 
 import asyncio
+import itertools
 import random
+import statistics
+import subprocess
+import sys
 import time
-from collections.abc import AsyncIterator
-from pathlib import Path
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
 
-import grpc
-
+from bench import floor
+from bench.client import Client, free_set, plugin_socket
 from bench.figure import Figure
-from bench.nodes import pcie_node, serving
-from gpulet.kubelet import rpc
-from gpulet.kubelet.api import device_plugin_pb2 as api
-from gpulet.sim.profile import Profile
+from bench.full_node import full_node, scrape
+from bench.nodes import serving, time_slicing
+from bench.topologies import Draw, bridged, mesh, nvswitch, pcie
+from gpulet.demo.rig import Rig, open_rig
+from gpulet.sim.state import Fault
 
-ROUNDS = 1000
-# The node, how many to ask for, and the target in milliseconds.
-CASES = {
-    "1 of 8": ("h100x8", 1, 1.2),
-    "2 of 8": ("h100x8", 2, 1.2),
-    "4 of 8": ("a100x8", 4, 1.2),
-    "3 of 10 on PCIe": (pcie_node([3, 2], [4, 1]), 3, 1.5),
-    "4 of 16 on PCIe": (pcie_node([2, 2, 2, 2], [2, 2, 2, 2]), 4, 1.5),
-    "16 of 64 on PCIe": (pcie_node(*[[4, 4, 4, 4]] * 4), 16, None),
-}
+# On each node: this many admissions, or as many as fit in the seconds.
+ROUNDS, SECONDS = 400, 2
+TARGET_SPEEDUP = 10
+SCRAPE_PAUSE_SECONDS = 0.01
+REST_SECONDS = 0.05
+ANY_WIRING = (nvswitch, mesh, bridged, pcie)
 
 
-# Of eight GPUs: the replicas of each, how many to ask for, and the target.
-REPLICA_CASES = [(10, 1, 1.2), (80, 40, 1.5), (1000, 100, 5), (6250, 1000, None)]
+@dataclass(frozen=True)
+class Case:
+    size: int
+    gpus: int
+    draws: tuple[Draw, ...] = (nvswitch,)
+    """One node is drawn by each."""
+    replicas: int | None = None
+    target_ms: float | None = None
+    nvidia_ms: float | None = None
+    """What plugin 0.20.0 took on two cores with every device free, when the targets were set."""
+
+    @property
+    def name(self) -> str:
+        if self.replicas:
+            return f"{self.size:,} of {self.gpus * self.replicas:,} replicas"
+        kinds = {draw.__name__ for draw in self.draws}
+        return f"{self.size} of {self.gpus} GPUs" + (f", {min(kinds)}" if len(kinds) == 1 else "")
 
 
-async def measure() -> AsyncIterator[Figure]:
-    for name, (profile, size, target) in CASES.items():
-        yield Figure(f"admission, {name}", await admissions(profile, size), "ms", target)
-    for replicas, size, target in REPLICA_CASES:
-        config = {
-            "sharing": {"timeSlicing": {"resources": [{"name": "gpu", "replicas": replicas}]}}
-        }
-        samples = await admissions("h100x8", size, config)
-        yield Figure(f"admission, {size:,} of {replicas * 8:,} replicas", samples, "ms", target)
+USUAL = (
+    *(Case(size, 8, ANY_WIRING, target_ms=1.2, nvidia_ms=7) for size in (1, 2, 4)),
+    Case(3, 10, (pcie,) * 3, target_ms=1.5, nvidia_ms=10),
+    Case(4, 16, (pcie,) * 3, target_ms=1.5, nvidia_ms=3100),
+    Case(1, 8, replicas=10, target_ms=1.2, nvidia_ms=0.7),
+    Case(40, 8, replicas=80, target_ms=1.5, nvidia_ms=12),
+    Case(100, 8, replicas=1000, target_ms=5, nvidia_ms=360),
+)
+# Ten times as many, up to the limits of 64 GPUs and 50,000 IDs; then the hardest exact choice.
+LARGE = (
+    *(Case(size, 64, ANY_WIRING) for size in (10, 20, 40)),
+    Case(30, 64, (pcie,)),
+    Case(10, 8, replicas=100),
+    Case(400, 8, replicas=800),
+    Case(1000, 8, replicas=6250),
+    Case(8, 16, (mesh,)),
+)
+DISTURBED = Case(4, 8, target_ms=1.2)
 
 
-async def admissions(profile: str | Profile, size: int, config: object = None) -> list[float]:
-    async with serving(profile, config=config) as rig:
-        socket = rig.kubelet.socket.with_name(rig.kubelet.registrations[-1].endpoint)
-        return await asyncio.to_thread(admit_repeatedly, socket, rig.kubelet.healthy(), size)
+async def measure(chance: random.Random) -> AsyncIterator[Figure]:
+    yield Figure("admission by an empty grpcio server", await _of_empty_server(), "ms")
+    speedups = []
+    for case in (*USUAL, *LARGE):
+        samples = []
+        for draw in case.draws:
+            async with serving(draw(chance, case.gpus), config=time_slicing(case.replicas)) as rig:
+                samples += await _admissions(rig, chance, case.size, _briefly())
+        yield Figure(f"admission, {case.name}", samples, "ms", case.target_ms)
+        if case.nvidia_ms:
+            speedups.append(case.nvidia_ms / statistics.median(samples))
+    yield mean_speedup("NVIDIA's recorded figures", speedups)
+    for name, disturb in (
+        ("each after a rest", _after_rests),
+        ("during scrapes", _during_scrapes),
+        ("while a GPU hangs", _during_hang),
+    ):
+        name = f"admission, {DISTURBED.size} of {DISTURBED.gpus} GPUs, {name}"
+        # After a rest, most of the time goes on waking the cores, whoever answers.
+        target = None if disturb is _after_rests else DISTURBED.target_ms
+        yield Figure(name, await disturb(chance), "ms", target)
 
 
-def admit_repeatedly(socket: Path, ids: list[str], size: int) -> list[float]:
-    """Each request has a fresh free set, of at least three quarters of the devices."""
-    chance = random.Random(1)
-    samples = []
-    with grpc.insecure_channel(rpc.target(socket)) as channel:
-        prefer, allocate = (
-            channel.unary_unary(
-                method.path, method.request.SerializeToString, method.reply.FromString
-            )
-            for method in (rpc.GET_PREFERRED_ALLOCATION, rpc.ALLOCATE)
+def mean_speedup(against: str, speedups: list[float]) -> Figure:
+    name, mean = f"admission, geometric mean against {against}", statistics.geometric_mean(speedups)
+    return Figure(name, [mean], "x faster", TARGET_SPEEDUP, more_is_better=True)
+
+
+def _briefly() -> Iterator[object]:
+    deadline = time.monotonic() + SECONDS
+    yield from itertools.takewhile(lambda _: time.monotonic() < deadline, range(ROUNDS))
+
+
+async def _admissions(
+    rig: Rig, chance: random.Random, size: int, rounds: Iterator[object]
+) -> list[float]:
+    socket, ids = plugin_socket(rig), rig.kubelet.healthy()
+
+    def admit() -> list[float]:
+        with closing(Client(socket)) as client:
+            return [client.admit(free_set(chance, ids), size)[1] for _ in rounds]
+
+    return await asyncio.to_thread(admit)
+
+
+async def _of_empty_server() -> list[float]:
+    async with open_rig() as rig:
+        socket = rig.folder / "floor.sock"
+        command = [sys.executable, "-m", floor.__name__, socket]
+        rig.agents.append(server := subprocess.Popen(command, stdout=subprocess.PIPE))
+        with server.stdout as announcements:
+            announcements.readline()
+        with closing(Client(socket)) as client:
+            return [client.admit([floor.DEVICE], 1)[1] for _ in range(ROUNDS * 4)]
+
+
+async def _after_rests(chance: random.Random) -> list[float]:
+    async with serving(mesh(chance, DISTURBED.gpus)) as rig:
+        rests = (time.sleep(REST_SECONDS) for _ in range(ROUNDS // 4))
+        return await _admissions(rig, chance, DISTURBED.size, rests)
+
+
+async def _during_scrapes(chance: random.Random) -> list[float]:
+    async with full_node() as (rig, address):
+        rounds = iter(range(ROUNDS * 8))
+        admitting = asyncio.create_task(_admissions(rig, chance, DISTURBED.size, rounds))
+        while not admitting.done():
+            assert b"DCGM_" in await asyncio.to_thread(scrape, address), "the scrape is empty"
+            await asyncio.sleep(SCRAPE_PAUSE_SECONDS)
+        return admitting.result()
+
+
+async def _during_hang(chance: random.Random) -> list[float]:
+    """From the hang until the agent has given up on that GPU."""
+    async with serving(mesh(chance, DISTURBED.gpus)) as rig:
+        rig.node.inject("0", Fault.HANG)
+        noticed = asyncio.create_task(
+            rig.kubelet.until(lambda: len(rig.kubelet.healthy()) == DISTURBED.gpus - 1, 60)
         )
-        for _ in range(ROUNDS if len(ids) < 1000 else ROUNDS // 5):
-            free = chance.sample(ids, chance.randint(len(ids) * 3 // 4, len(ids)))
-            wish = api.PreferredAllocationRequest()
-            wish.container_requests.add(available_deviceIDs=free, allocation_size=size)
-            started = time.perf_counter()
-            chosen = prefer(wish).container_responses[0].deviceIDs
-            request = api.AllocateRequest()
-            request.container_requests.add(devices_ids=chosen)
-            reply = allocate(request).container_responses[0]
-            samples.append((time.perf_counter() - started) * 1000)
-            assert len(chosen) == size and reply.devices
-    return samples
+        samples = await _admissions(rig, chance, DISTURBED.size, iter(noticed.done, True))
+        await noticed
+        return samples

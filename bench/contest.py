@@ -1,0 +1,140 @@
+"""gpulet and a peer, each beside a stand-in kubelet of its own, on the same stub library."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import grpc
+
+from bench.client import Client, plugin_socket
+from bench.stub import install_stub
+from gpulet.demo.rig import Rig, open_rig
+from gpulet.errors import GpuletError
+from gpulet.sim.catalogue import to_yaml
+from gpulet.sim.profile import Profile
+
+LISTING_SECONDS = 30
+LOG_LINES = 10
+# NVIDIA's plugin puts its socket in the kubelet's usual folder whatever its flags say. The shell
+# then waits, so that making the mounts is no part of the time that the plugin takes to start.
+IN_PRIVATE_MOUNTS = """
+    usual=/var/lib/kubelet/device-plugins
+    [ -d $usual ] || { mount -n -t tmpfs none /var/lib; mkdir -p $usual; }
+    mount -n --bind "$0" $usual
+    echo ready; read -r go; exec "$@"
+"""
+
+
+class Contender:
+    def __init__(self, rig: Rig, flags: list[str], program: Path | None) -> None:
+        """With no `program` it is gpulet."""
+        self.rig = rig
+        self.crashes = 0
+        self._program = program
+        self._client: Client | None = None
+        self._flags = [*flags, f"--kubelet-socket={rig.kubelet.socket}"]
+
+    async def start(self) -> float:
+        """The milliseconds until the kubelet has its devices."""
+        if self._program:
+            shell = self._prepare_peer(self._program)
+            started = time.perf_counter()
+            shell.stdin.write(b"go\n")
+            shell.stdin.close()
+        else:
+            started = time.perf_counter()
+            self.rig.start_agent(*self._flags)
+        return await self._listed(started)
+
+    async def admit(self, free: list[str], size: int) -> tuple[list[str], float] | None:
+        """As `Client.admit`. `None` if the request killed the peer, which is started again."""
+        try:
+            self._client = self._client or Client(plugin_socket(self.rig))
+            return self._client.admit(free, size)
+        except grpc.RpcError as error:
+            if not self._program or error.code() is not grpc.StatusCode.UNAVAILABLE:
+                raise GpuletError(f"{error.details()}\n{self._log_ending()}") from error
+        self.crashes += 1
+        await self.stop()
+        await self.start()
+        return None
+
+    def hang_up(self) -> None:
+        if self._client:
+            self._client.close()
+        self._client = None
+
+    async def stop(self) -> None:
+        self.hang_up()
+        self.rig.agents[-1].terminate()
+        await self.rig.kubelet.until(lambda: not self.rig.kubelet.healthy())
+        self.rig.agents[-1].wait()
+
+    async def greet_kubelet(self) -> float:
+        """Starts the kubelet, and returns the milliseconds until it has the devices again."""
+        await self.rig.kubelet.start()
+        return await self._listed(time.perf_counter())
+
+    async def _listed(self, started: float) -> float:
+        try:
+            await self.rig.kubelet.until(self.rig.kubelet.healthy, LISTING_SECONDS)
+        except TimeoutError:
+            raise GpuletError(f"no devices were listed\n{self._log_ending()}") from None
+        return (time.perf_counter() - started) * 1000
+
+    def _prepare_peer(self, program: Path) -> subprocess.Popen[bytes]:
+        unshare = ["unshare", "--map-root-user", "--mount", "--propagation=private"]
+        shell = ["sh", "-ec", IN_PRIVATE_MOUNTS, self.rig.kubelet.socket.parent]
+        with (self.rig.folder / "agent.log").open("ab") as log:
+            process = subprocess.Popen(
+                [*unshare, *shell, program, *self._flags],
+                env={"PATH": os.environ["PATH"]},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+            )
+        self.rig.agents.append(process)
+        if not process.stdout.readline():
+            raise GpuletError(f"the peer needs a mount namespace of its own\n{self._log_ending()}")
+        return process
+
+    def _log_ending(self) -> str:
+        lines = self.rig.log().splitlines()[-LOG_LINES:]
+        return "\n  ".join([f"The log of {self._program or 'gpulet'} ends:", *lines])
+
+
+@contextlib.asynccontextmanager
+async def contest(
+    profile: Profile, peer: Path | None, config: dict[str, object] | None = None
+) -> AsyncIterator[list[Contender]]:
+    """gpulet, then the peer if there is one. They are serving."""
+    async with contextlib.AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "config.json").write_text(json.dumps({"version": "v1", **(config or {})}))
+        lay_out = _on_stub if peer else _on_simulator
+        flags = [f"--config-file={folder}/config.json", *lay_out(profile, folder / "node")]
+        contenders = []
+        for program in (None, peer) if peer else (None,):
+            contender = Contender(await stack.enter_async_context(open_rig()), flags, program)
+            stack.callback(contender.hang_up)
+            await contender.rig.kubelet.start()
+            await contender.start()
+            contenders.append(contender)
+        yield contenders
+
+
+def _on_stub(profile: Profile, root: Path) -> list[str]:
+    if Path("/proc/driver/nvidia").exists():
+        raise GpuletError("a real driver would get in the stub's way; use a machine with none")
+    install_stub(profile, root)
+    return [f"--nvidia-driver-root={root}", f"--container-driver-root={root}"]
+
+
+def _on_simulator(profile: Profile, file: Path) -> list[str]:
+    file.write_text(to_yaml(profile))
+    return [f"--simulate={file}"]

@@ -1,0 +1,80 @@
+"""gpulet beside another plugin. They take turns, so that a busy machine slows both."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+
+from bench.admission import ROUNDS, USUAL, mean_speedup
+from bench.client import free_set
+from bench.contest import Contender, contest
+from bench.figure import Figure
+from bench.footprint import SETTLE_SECONDS, family, resident_mib
+from bench.nodes import time_slicing
+from bench.topologies import nvswitch
+
+# On each node, admissions stop after these seconds, but not before there are the fewest.
+SECONDS, FEWEST_ROUNDS = 4, 5
+STARTS = 15
+KUBELET_AWAY_SECONDS = 0.5
+
+Pair = tuple[float, float]
+
+
+async def measure(chance: random.Random, peer: Path | None) -> AsyncIterator[Figure]:
+    if peer is None:
+        return
+    speedups = []
+    for case in USUAL:
+        pairs = []
+        for draw in case.draws:
+            async with contest(draw(chance, case.gpus), peer, time_slicing(case.replicas)) as both:
+                pairs += await _admissions(both, chance, case.size)
+        yield (figure := _figure(f"admission, {case.name}", pairs, "ms"))
+        speedups.append(figure.ratio)
+    yield mean_speedup("the peer", speedups)
+
+    async with contest(nvswitch(chance, 8), peer) as both:
+        await asyncio.sleep(SETTLE_SECONDS)
+        memory = [sum(map(resident_mib, family(each.rig.agents[-1].pid))) for each in both]
+        yield _figure("resident memory at rest", [tuple(memory)], "MiB")
+        yield _figure("process start to devices listed", await _in_turn(both, _start), "ms")
+        yield _figure("kubelet restart to devices listed", await _in_turn(both, _restart), "ms")
+
+
+def _figure(name: str, pairs: list[Pair], unit: str) -> Figure:
+    ours, theirs = map(list, zip(*pairs, strict=True))
+    return Figure(f"side by side: {name}", ours, unit, peer_samples=theirs)
+
+
+async def _admissions(both: list[Contender], chance: random.Random, size: int) -> list[Pair]:
+    """Both get the same requests, and either may go first. One that kills the peer is left out."""
+    ids, theirs = (sorted(each.rig.kubelet.healthy()) for each in both)
+    assert ids == theirs, "the peer lists other devices"
+    pairs, deadline = [], time.monotonic() + SECONDS
+    for number in range(ROUNDS):
+        if number >= FEWEST_ROUNDS and time.monotonic() > deadline:
+            break
+        free = free_set(chance, ids)
+        answers = {each: await each.admit(free, size) for each in chance.sample(both, 2)}
+        if all(answers.values()):
+            pairs.append(tuple(answers[each][1] for each in both))
+    return pairs
+
+
+async def _in_turn(
+    both: list[Contender], timed: Callable[[Contender], Awaitable[float]]
+) -> list[Pair]:
+    return [(await timed(both[0]), await timed(both[1])) for _ in range(STARTS)]
+
+
+async def _start(contender: Contender) -> float:
+    await contender.stop()
+    return await contender.start()
+
+
+async def _restart(contender: Contender) -> float:
+    await contender.rig.kubelet.stop()
+    await asyncio.sleep(KUBELET_AWAY_SECONDS)
+    return await contender.greet_kubelet()
