@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from gpulet.policy.health.report import CLEAR_ANNOTATION
 from gpulet.sim.state import Fault
 from tests.api_server import ApiServer
 from tests.support import eventually, gpulet, healthy, serving, status_when, write_config
@@ -110,6 +111,7 @@ async def test_a_lost_gpu_returns_when_it_answers_and_another_after_a_reboot(rig
     rig.node.inject("0", Fault.LOST)
     rig.node.set_signal("1", "recovery_action", None)
     rig.node.raise_xid("1", 79)
+    await status_when(rig, lambda status: "GPU is lost" in str(status.gpus[0].reason))
     await healthy(rig, 2)
     rig.node.clear("0")
     await healthy(rig, 3)
@@ -164,7 +166,7 @@ async def test_the_clear_annotation_acts_once_and_is_removed(rig, server):
     rig.node.raise_xid("0", 54)
     await healthy(rig, 3)
     server.intercept = lambda verb, path: None
-    await eventually(lambda: not server.get(NODE)["metadata"].get("annotations"))
+    await eventually(lambda: CLEAR_ANNOTATION not in server.get(NODE)["metadata"]["annotations"])
     assert len(rig.kubelet.healthy()) == 3
     annotate(server, "clear-gpus", "0")
     await healthy(rig, 4)
