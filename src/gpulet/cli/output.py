@@ -8,7 +8,10 @@ import msgspec
 from gpulet.system.logs import printable
 
 if TYPE_CHECKING:
+    from rich.style import StyleType
     from rich.text import Text
+
+COLUMN_GAP = 2
 
 
 def to_json(value: object) -> str:
@@ -28,15 +31,25 @@ def styled(text: str, style: str = "") -> "Text":
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Never wraps or cuts a cell, so that a UUID can be copied and a line searched."""
+    from rich.cells import cell_len
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
-    table = Table(*map(str.upper, headings), box=None, pad_edge=False)
-    for row in rows:
-        cells = ("-" if cell is None else cell for cell in row)
-        table.add_row(*(cell if isinstance(cell, Text) else styled(str(cell)) for cell in cells))
-    console = Console(width=10_000)
-    with console.capture() as capture:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+    # Rich's own tables take 50 microseconds a cell, and the links of 64 GPUs are 4,096 cells.
+    def text_and_style(cell: object) -> tuple[str, "StyleType"]:
+        if isinstance(cell, Text):
+            return cell.plain, cell.style
+        return "-" if cell is None else printable(str(cell)), ""
+
+    titles = [styled(heading.upper(), "bold") for heading in headings]
+    table = [list(map(text_and_style, row)) for row in (titles, *rows)]
+    widths = [max(cell_len(text) for text, _ in column) for column in zip(*table, strict=True)]
+    console = Console()
+    for row in table:
+        line = Text()
+        for (text, style), width in zip(row, widths, strict=True):
+            line.append(text, style).append(" " * (width - cell_len(text) + COLUMN_GAP))
+        line.rstrip()
+        with console.capture() as capture:
+            console.print(line, soft_wrap=True)
+        print(capture.get(), end="")
