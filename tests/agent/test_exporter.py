@@ -76,7 +76,7 @@ async def test_the_alert_leaves_out_a_disabled_gpu_by_the_reason_that_the_agent_
     await asyncio.to_thread(send_command, rig.state_dir, GpuCommand(Action.DISABLE, "1"))
     page = await page_when(address, lambda page: page.select("gpulet_gpu_fault"))
     (reason,) = page.by("reason", "gpulet_gpu_fault")
-    alerts = (Path(__file__).parents[2] / "deploy/alerts.yaml").read_text()
+    alerts = (Path(__file__).parents[2] / "deploy/chart/files/alerts.yaml").read_text()
     assert f'gpulet_gpu_fault{{reason!="{reason}"}}' in alerts
 
 

@@ -15,7 +15,7 @@ from tests.support import http_get, shared, write_config
 from .harness import run, wait_until
 from .harness.agent import free_port
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+FILES = Path(__file__).parents[2] / "deploy/chart/files"
 SELECTOR = '{instance=~"$instance", gpu=~"$gpu"}'
 NVIDIA_DASHBOARD = [
     "label_values(DCGM_FI_DEV_GPU_TEMP, instance)",
@@ -64,7 +64,7 @@ def agent(cluster, start_agent, tmp_path):
 def prometheus(agent, tmp_path):
     config = {
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
-        "rule_files": [str(DEPLOY / "alerts.yaml")],
+        "rule_files": [str(FILES / "alerts.yaml")],
         "scrape_configs": [
             {"job_name": "gpulet", "static_configs": [{"targets": [agent.http_address]}]}
         ],
@@ -98,14 +98,14 @@ def test_prometheus_finds_pods_and_every_query_has_an_answer(cluster, agent, pro
     prometheus.wait_for(f'DCGM_FI_DEV_FB_USED{{pod="{sharer.name}"}} == 512')
     prometheus.wait_for('ALERTS{alertname="GpuOutOfService", gpu="0"}')
 
-    dashboard = json.loads((DEPLOY / "dashboard.json").read_text())
+    dashboard = json.loads((FILES / "dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queries += [
         each["query"] for each in dashboard["templating"]["list"] if each["type"] == "query"
     ]
     for query in queries + NVIDIA_DASHBOARD:
         prometheus.wait_for(query)
-    for name in set(re.findall(r"gpulet_\w+", (DEPLOY / "alerts.yaml").read_text())):
+    for name in set(re.findall(r"gpulet_\w+", (FILES / "alerts.yaml").read_text())):
         assert prometheus.query(name), f"an alert reads {name}, which the agent lacks"
 
 
@@ -151,8 +151,8 @@ def test_each_alert_fires_when_it_should_and_only_then(tmp_path):
         }
         for alert, series, firing in cases
     ]
-    suite = {"rule_files": [str(DEPLOY / "alerts.yaml")], "tests": tests}
+    suite = {"rule_files": [str(FILES / "alerts.yaml")], "tests": tests}
     run("promtool", "test", "rules", write_config(tmp_path / "suite.yaml", suite))
 
-    (group,) = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"]
+    (group,) = yaml.safe_load((FILES / "alerts.yaml").read_text())["groups"]
     assert {rule["alert"] for rule in group["rules"]} == {alert for alert, _, _ in cases}
