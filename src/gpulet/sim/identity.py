@@ -16,6 +16,7 @@ PCI_DEVICE_IDS = {
 }
 # By the lowest compute capability of each.
 ARCHITECTURES = {
+    (13, 0): "Rubin",
     (10, 0): "Blackwell",
     (9, 0): "Hopper",
     (8, 9): "Ada Lovelace",

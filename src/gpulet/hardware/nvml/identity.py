@@ -30,6 +30,7 @@ ARCHITECTURES = {
     8: "Ada Lovelace",
     9: "Hopper",
     10: "Blackwell",
+    13: "Rubin",
     0xFFFFFFFF: "Unknown",
 }
 ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}

@@ -8,6 +8,14 @@ import pynvml
 
 from gpulet.hardware.nvml.messages import Return
 
+PROCESS_LISTS = {
+    f"nvmlDeviceGet{kind}RunningProcesses_v3": (f"nvmlDeviceGet{kind}RunningProcesses_v2",)
+    for kind in ("Compute", "Graphics", "MPSCompute")
+}
+# Early 535 drivers fill version 3 of those lists with longer entries than pynvml reads, which
+# garbles all but the first. The release that undid that brought this symbol.
+SIGN_OF_SOUND_LISTS = "nvmlDeviceGetRunningProcessDetailList"
+
 # pynvml asks only for the newest symbols. These older ones take the same arguments, ignore
 # the extra ones, or fill a leading part of the same structure.
 OLDER_SYMBOLS = {
@@ -17,10 +25,10 @@ OLDER_SYMBOLS = {
     "nvmlDeviceGetPciInfo_v3": ("nvmlDeviceGetPciInfo_v2", "nvmlDeviceGetPciInfo"),
     "nvmlDeviceGetNvLinkRemotePciInfo_v2": ("nvmlDeviceGetNvLinkRemotePciInfo",),
     "nvmlDeviceGetCurrentClocksEventReasons": ("nvmlDeviceGetCurrentClocksThrottleReasons",),
-    **{
-        f"nvmlDeviceGet{kind}RunningProcesses_v3": (f"nvmlDeviceGet{kind}RunningProcesses_v2",)
-        for kind in ("Compute", "Graphics", "MPSCompute")
-    },
+    "nvmlDeviceGetGpuInstancePossiblePlacements_v2": (
+        "nvmlDeviceGetGpuInstancePossiblePlacements",
+    ),
+    **PROCESS_LISTS,
     "nvmlEventSetWait_v2": ("nvmlEventSetWait",),
 }
 
@@ -33,8 +41,9 @@ OUT_OF_REACH = {
     Return.VERSION_MISMATCH,
 }
 
-# The member of NVML's value union that each value type fills.
-VALUE_MEMBERS = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))
+# The member of NVML's value union that each value type fills. Every field that gpulet reads is a
+# whole number, so type 0, a double, only means that the driver has left the type unset.
+VALUE_MEMBERS = dict(enumerate(("uiVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))
 
 
 class _WithOlderSymbols:
@@ -42,7 +51,10 @@ class _WithOlderSymbols:
         self.library = library
 
     def __getattr__(self, name: str) -> Any:
-        for symbol in (name, *OLDER_SYMBOLS.get(name, ())):
+        symbols = [name, *OLDER_SYMBOLS.get(name, ())]
+        if name in PROCESS_LISTS and not hasattr(self.library, SIGN_OF_SOUND_LISTS):
+            symbols.reverse()
+        for symbol in symbols:
             if hasattr(self.library, symbol):
                 return getattr(self.library, symbol)
         raise AttributeError(name)

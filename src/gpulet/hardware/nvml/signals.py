@@ -90,7 +90,10 @@ def read_fabric(handle: Any) -> Any:
         query, fabric = pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v2_t()
     else:
         query, fabric = pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()
-    return None if optional(query, handle, ctypes.byref(fabric)) is None else fabric
+    if optional(query, handle, ctypes.byref(fabric)) is None:
+        return None
+    fabric.state &= 0xFF  # It is one byte in nvml.h, and pynvml reads the padding with it.
+    return fabric
 
 
 def clique_of(fabric: Any) -> str | None:
