@@ -1,3 +1,4 @@
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +50,36 @@ async def test_a_rotated_service_account_token_is_used_at_once(server, in_pod):
     server.rotate_token()
     assert b"gpu-1" in await api.send(READ)
     assert server.count("get") == 2
+
+
+def signed_by_a_plain_intermediate(folder):
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    signed = {
+        "root": "",
+        "ca": "-CA root.crt -CAkey root.key",
+        "leaf": "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1",
+        "stranger": "",
+    }
+    for name, options in signed.items():
+        command = f"{request} -subj /CN={name} -keyout {name}.key -out {name}.crt {options}"
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "leaf.crt", folder / "leaf.key")
+    return context
+
+
+@pytest.fixture
+def intermediate_ca(monkeypatch):
+    monkeypatch.setattr("tests.api_server.server._self_signed", signed_by_a_plain_intermediate)
+
+
+async def test_a_ca_that_kubectl_trusts_is_trusted(intermediate_ca, server, in_pod):
+    for source in (None, server.kubeconfig):
+        assert b"gpu-1" in await Api(source).send(READ)
+    (server.folder / "stranger.crt").replace(server.folder / "ca.crt")
+    for source in (None, server.kubeconfig):
+        with pytest.raises(ApiError, match="certificate verify failed"):
+            await Api(source).send(READ)
 
 
 async def test_a_plugin_runs_again_only_when_its_token_is_refused(server):

@@ -25,11 +25,19 @@ def has_credentials(kubeconfig: str | None) -> bool:
     return bool(kubeconfig or in_pod)
 
 
+def trusting_as_kubectl(context: ssl.SSLContext) -> ssl.SSLContext:
+    """A cluster's CA may be an intermediate, which Python refuses before 3.13, or lack a key
+    usage or an identifier, which it refuses from then on. Chain and host name are still checked."""
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
 def service_account_credentials() -> Credentials:
     host = os.environ["KUBERNETES_SERVICE_HOST"]
     port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
     return Credentials(
         f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
-        ssl.create_default_context(cafile=SERVICE_ACCOUNT / "ca.crt"),
+        trusting_as_kubectl(ssl.create_default_context(cafile=SERVICE_ACCOUNT / "ca.crt")),
         (SERVICE_ACCOUNT / "token").read_text,
     )

@@ -12,7 +12,7 @@ from lightkube import ConfigError, KubeConfig, SingleConfig
 from lightkube.config.client_adapter import verify_cluster
 from lightkube.config.models import User, UserExec
 
-from gpulet.cluster.credentials import Credentials
+from gpulet.cluster.credentials import Credentials, trusting_as_kubectl
 from gpulet.config.documents import read_document
 from gpulet.errors import InputError
 
@@ -41,7 +41,7 @@ def document_credentials(document: dict[str, Any], path: Path) -> Credentials:
 
 def _tls(config: SingleConfig, user: User) -> ssl.SSLContext:
     try:
-        return verify_cluster(config.cluster, user, config.abs_file)
+        return trusting_as_kubectl(verify_cluster(config.cluster, user, config.abs_file))
     except (OSError, TypeError, ValueError) as error:
         raise ConfigError(f"cannot load a certificate or key ({error})") from error
 
