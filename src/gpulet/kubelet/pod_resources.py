@@ -8,6 +8,8 @@ from gpulet.model.offers import Holding
 from gpulet.policy.resources import DRA_DRIVER
 
 DEADLINE_SECONDS = 1
+# One reply has the devices of every plugin, each of which may fill gRPC's usual 4 MiB.
+MAX_REPLY_BYTES = 64 << 20
 
 
 async def healthy_ids(socket: Path, resource: str) -> set[str] | None:
@@ -44,7 +46,7 @@ async def list_holdings(socket: Path) -> list[Holding] | None:
 
 async def _ask(socket: Path, method: rpc.Method[Any, rpc.Reply]) -> rpc.Reply | None:
     try:
-        async with rpc.connect(socket) as channel:
+        async with rpc.connect(socket, MAX_REPLY_BYTES) as channel:
             return await method.call(channel, method.request(), DEADLINE_SECONDS)
     except rpc.CallFailed:
         return None

@@ -87,8 +87,9 @@ def target(socket: Path) -> str:
     return f"unix:{quote(str(socket))}"
 
 
-def connect(socket: Path) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(target(socket), CHANNEL_OPTIONS)
+def connect(socket: Path, max_reply_bytes: int = 4 << 20) -> grpc.aio.Channel:
+    limit = ("grpc.max_receive_message_length", max_reply_bytes)
+    return grpc.aio.insecure_channel(target(socket), (*CHANNEL_OPTIONS, limit))
 
 
 async def serve(socket: Path, handlers: Handlers) -> grpc.aio.Server:
