@@ -95,13 +95,19 @@ async def serve_tcp(host: str, port: int, routes: Routes, access: Callable[[], A
 
 async def serve_unix(path: Path, routes: Routes) -> None:
     """Takes the path over from an older agent, and takes it back if a newer one leaves."""
+    notice = Notice(log)
     while True:
         with socket.socket(socket.AF_UNIX) as listener:
-            with replacing(path) as temporary:
-                listener.bind(str(temporary))
-                temporary.chmod(0o600)
-                listener.listen()
-                inode = temporary.stat().st_ino
+            try:
+                with replacing(path) as temporary:
+                    listener.bind(str(temporary))
+                    temporary.chmod(0o600)
+                    listener.listen()
+                    inode = temporary.stat().st_ino
+            except OSError as error:
+                notice.report(f"cannot listen at {path}: {error.strerror or error}; trying again")
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
             try:
                 with _accepting(listener, routes, Access, COMMAND_DEADLINE_SECONDS):
                     while is_listening(path):
