@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import yaml
 
 from gpulet.migrate.report import values_text
+from gpulet.policy.cluster_policy import put
 from tests.migrate.samples import (
     OPERATOR_VALUES,
     PLUGIN_VALUES,
@@ -15,6 +18,8 @@ from tests.migrate.samples import (
     listed,
     policy,
 )
+
+IGNORED_BY_THE_CHART = Path(__file__).parents[2] / "deploy/chart/files/ignored-values.yaml"
 
 
 def test_plugin_values_are_carried_or_named(migrate):
@@ -37,6 +42,15 @@ def test_plugin_values_are_carried_or_named(migrate):
     left_out = {"image", "resources", "runtimeClassName", "gfd", "legacyDaemonsetAPI"}
     assert left_out <= outcome.differences.keys()
     assert "MPS" not in outcome.differences
+
+
+@pytest.mark.parametrize("key", yaml.safe_load(IGNORED_BY_THE_CHART.read_text()))
+def test_a_value_that_the_chart_would_ignore_is_named_and_left_out(migrate, key):
+    values = {}
+    put(values, key, key != "mps.enableHostPID")
+    outcome = migrate(values, "--chart=plugin")
+    assert {key, key.partition(".")[0]} & outcome.differences.keys()
+    assert not outcome.values
 
 
 def test_operator_values_are_carried_or_named(migrate):
