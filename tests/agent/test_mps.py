@@ -22,8 +22,8 @@ from tests.support import (
 def start_daemons(rig):
     started = []
 
-    def start():
-        command = [sys.executable, "-m", "gpulet", "mps", "--simulate=t4x4"]
+    def start(profile="t4x4"):
+        command = [sys.executable, "-m", "gpulet", "mps", f"--simulate={profile}"]
         started.append(
             subprocess.Popen([*ISOLATED * CAN_MOUNT, *command, f"--state-dir={rig.state_dir}"])
         )

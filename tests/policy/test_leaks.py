@@ -85,3 +85,9 @@ def test_a_runtime_leaks_if_it_is_the_default_and_trusting_and_unguarded(default
         RuntimeSetup((engine,), Toolkit("/c.toml", accepts, False, "auto")), has_nri
     )
     assert bool(leak) == (default == "nvidia" and accepts and not has_nri)
+
+
+def test_a_claim_covers_only_its_own_gpu_and_pod():
+    claimed = Holding("gpu.nvidia.com", "gpu-0", "team", "a", "main", claim="job")
+    found = culprits([("a", "GPU-0"), ("a", "GPU-1"), ("b", "GPU-0")], [claimed])
+    assert {(each.pod_uid, each.gpu_uuid) for each in found} == {("a", "GPU-1"), ("b", "GPU-0")}

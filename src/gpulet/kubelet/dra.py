@@ -152,7 +152,7 @@ class DraPlugin:
             with _answering(claim, "prepare", result := response.claims[claim.uid]):
                 for grant in await self._prepare(claim):
                     result.devices.add(
-                        request_names=[grant.request],
+                        request_names=[grant.request.partition("/")[0]],  # Less a subrequest.
                         pool_name=self._pool,
                         device_name=grant.device,
                         cdi_device_ids=[cdi_id(claim.uid, grant.device)],

@@ -22,7 +22,7 @@ from gpulet.hardware.monitor import Monitor
 from gpulet.kubelet.dra import DraPlugin
 from gpulet.kubelet.neighbours import rival_plugins
 from gpulet.kubelet.service import OnAllocate
-from gpulet.model.dra import Checkpoint, ClaimName, Grant
+from gpulet.model.dra import Checkpoint, ClaimName, Grant, Listing
 from gpulet.model.offers import Holding, Loan
 from gpulet.model.status import DeviceStatus, PluginState, ResourceStatus
 from gpulet.policy.resources import DRA_DRIVER
@@ -48,6 +48,7 @@ class Driver:
         self._failures: dict[str, str | None] = {}
         self._shown: object = None
         self._devices: tuple[DeviceStatus, ...] = ()
+        self._listings: tuple[Listing, ...] = ()
         self._ledger = Ledger(Path(settings.state_dir).absolute(), self._lend)
         self._preparer = Preparer(self._snapshot, self._ledger, monitor)
         self._slices = SlicePublisher(self._api, self._pool)
@@ -133,7 +134,7 @@ class Driver:
             "look for claims that are gone": custody.collect_orphans,
             "make up for the lost checkpoint": custody.recover,
         }
-        self._alarms, self._shown = [alarm := Alarm()], None
+        self._alarms = [alarm := Alarm()]
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._repeat(*chore)) for chore in chores.items()]
             tasks.append(group.create_task(self._slices.run()))
@@ -166,23 +167,16 @@ class Driver:
             await asyncio.sleep(CHECK_SECONDS)
 
     def _show(self) -> None:
-        now, inventory, ledger = self._snapshot(), self._monitor.inventory, self._ledger
+        now = self._snapshot()
         rivals = rival_plugins(Path(now.settings.kubelet_socket))
-        is_registered = self._plugin.state is PluginState.REGISTERED
-        basis = (now.provision.plan, now.obstacles, inventory, ledger.now, ledger.saved, rivals)
-        earlier, self._shown = self._shown, (basis, dict(self._preparer.troubles), is_registered)
-        if self._shown == earlier:
-            return
-        obstacle = (
-            f"another device plugin serves it ({min(rivals)}); remove that" if rivals else None
-        )
-        shelf = Shelf(now, inventory, ledger, self._preparer, obstacle)
-        self._devices = tuple(shelf.devices())
+        shelf = Shelf(now, self._monitor.inventory, self._ledger, self._preparer, rivals)
         self._plugin.report_health(dict(shelf.health()))
-        listings = tuple(shelf.listings())
+        if shelf.basis != self._shown:
+            self._shown = shelf.basis
+            self._devices, self._listings = tuple(shelf.devices()), tuple(shelf.listings())
         # A pod would be stuck on a node whose kubelet cannot reach the driver.
-        if is_registered or not now.provision.plan.dra:
-            self._slices.want(listings)
+        if self._plugin.state is PluginState.REGISTERED or not now.provision.plan.dra:
+            self._slices.want(self._listings)
 
     def _lend(self) -> None:
         checkpoint = self._ledger.now

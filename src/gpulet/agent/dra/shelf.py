@@ -1,5 +1,6 @@
 """What the scheduler, the kubelet and people are told about the GPUs that DRA has."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from gpulet.agent.dra.ledger import Ledger
@@ -7,6 +8,7 @@ from gpulet.agent.dra.preparer import Preparer
 from gpulet.agent.snapshot import Snapshot
 from gpulet.model.dra import Listing
 from gpulet.model.hardware import Inventory
+from gpulet.model.offers import Loan
 from gpulet.model.status import DeviceStatus
 from gpulet.policy.dra.attributes import shared_attributes
 from gpulet.policy.dra.listing import list_gpu
@@ -24,10 +26,11 @@ class Shelf:
         inventory: Inventory,
         ledger: Ledger,
         preparer: Preparer,
-        obstacle: str | None,
+        rival_plugins: list[str],
     ) -> None:
         self._now, self._inventory, self._ledger = now, inventory, ledger
-        self._preparer, self._obstacle = preparer, obstacle
+        self._preparer, self._rivals = preparer, rival_plugins
+        self._lent = ledger.saved.lent & ledger.now.lent
         self._gpus = [gpu for gpu in inventory.gpus if gpu.uuid in now.provision.plan.dra]
         self._stuck = [
             (target, preparer.troubles[uid])
@@ -36,11 +39,19 @@ class Shelf:
             for target in preparer.targets(claim)
         ]
 
+    @property
+    def basis(self) -> object:
+        """All that `listings` and `devices` depend on. A whole GPU's claim leaves it be."""
+        obstacles = dataclasses.replace(self._now.obstacles, loan=Loan())
+        claims = (self._lent, self._ledger.cuts, self._stuck)
+        return self._inventory, self._gpus, obstacles, claims, self._rivals
+
     def listings(self) -> Iterator[Listing]:
         driver, cuts = self._inventory.driver, self._ledger.cuts
         boot_id = self._preparer.cutter.boot_id
-        for gpu in self._gpus if driver else ():
-            assert driver
+        if driver is None:
+            return
+        for gpu in self._gpus:
             shared = shared_attributes(gpu, driver, self._inventory.gpus)
             listing = list_gpu(gpu, shared, cuts, boot_id, lambda each: not self._withheld(each))
             if listing.present or listing.possible:
@@ -73,10 +84,10 @@ class Shelf:
     def _withheld(self, target: Target) -> str | None:
         uuid = target.gpu.uuid
         stuck = (reason for other, reason in self._stuck if target.overlaps(other))
-        is_lent = uuid in self._ledger.saved.lent & self._ledger.now.lent
+        rivals = (f"another device plugin serves it ({n}); remove that" for n in self._rivals)
         return (
             dra_reason(uuid, target.uuid, self._now.obstacles)
-            or self._obstacle
+            or next(rivals, None)
             or next(stuck, None)
-            or (None if is_lent else "it has not been handed to DRA yet")
+            or (None if uuid in self._lent else "it has not been handed to DRA yet")
         )

@@ -64,8 +64,11 @@ def targets_of(gpu: Gpu) -> dict[str, Target]:
 
 
 def find_target(name: str, gpus: Iterable[Gpu]) -> Target | None:
-    parents = (gpu for gpu in gpus if dra_name(gpu) == dra_parent_name(name))
-    return next((targets_of(gpu).get(name) for gpu in parents), None)
+    parent = dra_parent_name(name)
+    for gpu in gpus:
+        if dra_name(gpu) == parent:
+            return Target(name, gpu) if name == parent else targets_of(gpu).get(name)
+    return None
 
 
 def instances_of(gpu: Gpu) -> list[tuple[MigInstance, MigProfile]]:

@@ -1,0 +1,148 @@
+"""Prepare and unprepare, cut short after each thing that they change."""
+
+import itertools
+
+import pytest
+
+from gpulet.agent.dra import preparer as preparer_module
+from gpulet.agent.dra.ledger import Ledger
+from gpulet.agent.dra.preparer import Preparer
+from gpulet.agent.provisioner import Provisioner, Situation
+from gpulet.agent.snapshot import Snapshot
+from gpulet.config.settings import Settings
+from gpulet.errors import GpuletError
+from gpulet.hardware.monitor import Monitor
+from gpulet.machines import machine_for
+from gpulet.model.dra import Allocation, ClaimName, Config, Result
+from gpulet.sim.node import SimulatedNode
+from gpulet.store.claims import ClaimsFile
+
+SLICE = "gpu-0-mig-3g40gb-9-4"
+LONG = b"""{"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig",
+  "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}}"""
+CLAIM = Allocation(
+    ClaimName("default", "job", "1234"),
+    tuple(Result("gpu", "gpu.nvidia.com", "node", name) for name in (SLICE, "gpu-1")),
+    (Config(True, (), LONG),),
+)
+PREPARED = (["3g.40gb"], ["3"], 1, 1)
+CLEAN = (None, ["0"], 0, 0)
+
+
+class Crash(Exception):
+    pass
+
+
+class Node:
+    """The hardware and the state folder last. `restart` forgets all else."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.sim, self.steps_left = folder, SimulatedNode(folder), None
+        self.settings = Settings(simulate="h100x8", cdi_spec_dir=str(folder / "cdi"))
+        self.monitor = Monitor(machine_for(self.settings, folder))
+        for name in ("set_mig_mode", "create_mig", "destroy_mig", "set_time_slice"):
+            monkeypatch.setattr(self.monitor, name, self._async_step(getattr(self.monitor, name)))
+        for owner, name in [
+            (ClaimsFile, "save"),
+            (preparer_module, "write_file"),
+            (Preparer, "_remove_spec"),
+        ]:
+            monkeypatch.setattr(owner, name, self._step(getattr(owner, name)))
+
+    async def restart(self, steps=None):
+        self.steps_left = None
+        inventory = await self.monitor.refresh()
+        (self.gpu,) = (gpu.uuid for gpu in inventory.gpus if gpu.minor == 0)
+        situation = Situation(self.monitor.machine, inventory, self.settings)
+        snapshot = Snapshot(situation, Provisioner(self.folder).provide(situation))
+        ledger = Ledger(self.folder, lambda: None)
+        ledger.load()
+        await ledger.change(lent=frozenset(gpu.uuid for gpu in inventory.gpus))
+        self.steps_left = steps
+        return Preparer(lambda: snapshot, ledger, self.monitor)
+
+    def state(self):
+        instances = self.sim.state().mig[self.gpu].instances
+        return (
+            instances and [each.profile for each in instances],
+            [path.read_text().strip() for path in self.sim.root.glob("state/time-slice-*")],
+            len(list(self.folder.glob("cdi/*"))),
+            len(ClaimsFile(self.folder).load().claims),
+        )
+
+    def _count(self, result):
+        if self.steps_left is not None:
+            self.steps_left -= 1
+            if self.steps_left == 0:
+                raise Crash
+        return result
+
+    def _step(self, function):
+        return lambda *arguments, **options: self._count(function(*arguments, **options))
+
+    def _async_step(self, function):
+        async def step(*arguments):
+            return self._count(await function(*arguments))
+
+        return step
+
+
+@pytest.fixture
+async def node(short_path, monkeypatch):
+    node = Node(short_path, monkeypatch)
+    preparer = await node.restart()
+    await preparer.prepare(CLAIM)
+    await preparer.unprepare("1234")
+    yield node
+    await node.monitor.first_inventory()  # It ends the worker.
+
+
+@pytest.mark.parametrize("then", ["prepare", "unprepare"])
+async def test_a_crash_in_prepare(node, then):
+    for steps in itertools.count(1):
+        try:
+            await (await node.restart(steps)).prepare(CLAIM)
+        except Crash:
+            preparer = await node.restart()
+        else:
+            break
+        if then == "prepare":
+            await preparer.prepare(CLAIM)
+            assert node.state() == PREPARED, steps
+        await preparer.unprepare("1234")
+        assert node.state() == CLEAN, steps
+    assert steps == 9
+
+
+@pytest.mark.parametrize("then", ["mend", "prepare"])
+async def test_a_crash_in_unprepare(node, then):
+    for steps in itertools.count(1):
+        await (await node.restart()).prepare(CLAIM)
+        try:
+            await (await node.restart(steps)).unprepare("1234")
+        except Crash:
+            preparer = await node.restart()
+        else:
+            break
+        await (preparer.mend() if then == "mend" else preparer.prepare(CLAIM))
+        assert node.state() == (CLEAN if then == "mend" else PREPARED), steps
+    assert steps == 8
+
+
+async def test_the_like_of_a_claims_slice_is_not_destroyed_after_a_reboot(node):
+    await (await node.restart()).prepare(CLAIM)
+    layout = node.sim.state().mig[node.gpu]
+    node.sim.reboot()
+    node.sim.replace_mig(node.gpu, layout)  # The same IDs and UUIDs, as the driver would give.
+    preparer = await node.restart()
+    await preparer.prepare(CLAIM)
+    await preparer.unprepare("1234")
+    assert node.state() == (["3g.40gb"], ["0"], 0, 0)
+
+
+async def test_an_instance_in_the_way_is_left_and_the_claim_keeps_nothing(node):
+    preparer = await node.restart()
+    node.sim.set_mig(node.gpu, ["7g.80gb"])
+    with pytest.raises(GpuletError, match=r"a 7g\.80gb instance is in the place"):
+        await preparer.prepare(CLAIM)
+    assert node.state() == (["7g.80gb"], ["0"], 0, 0)

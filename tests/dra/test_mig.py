@@ -1,0 +1,111 @@
+"""MIG slices on demand, through a real agent."""
+
+import os
+import shutil
+
+import pytest
+
+from gpulet.model.dra import Layout
+from tests.agent.test_mps import flags, start_daemons  # noqa: F401
+from tests.support import eventually, status_when
+
+SMALL, LARGE = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-3g40gb-9-4"
+
+
+def instances(rig, minor=0):
+    """`None` while MIG mode is off."""
+    state = rig.node.state()
+    (uuid,) = (gpu.uuid for gpu in state.profile.gpus if gpu.minor == minor)
+    found = state.mig[uuid].instances
+    return None if found is None else sorted(each.profile for each in found)
+
+
+async def test_slices_come_and_go_with_their_claims_and_cost_no_writes(node, rig, api):
+    await node.serve("h100x8")
+    await eventually(lambda: {"gpu-7", SMALL} <= api.devices().keys())
+    writes = api.slice_writes()
+    claims = [api.allocate("small", SMALL), api.allocate("large", LARGE)]
+    assert [each.error for each in await node.prepare(*claims)] == ["", ""]
+    assert instances(rig) == ["1g.10gb", "3g.40gb"]
+    assert node.nodes(claims[0]) & node.nodes(claims[1]) == {"/dev/nvidia0"}
+    for overlapping in ("gpu-0", "gpu-0-mig-2g20gb-14-0"):
+        assert (await node.prepare(api.allocate("other", overlapping)))[0].error
+
+    await node.unprepare(claims[0])
+    assert instances(rig) == ["3g.40gb"]
+    await node.unprepare(claims[1])
+    assert instances(rig) is None
+    await node.claim("whole", "gpu-0")
+    assert api.slice_writes() == writes
+
+
+async def test_a_later_cluster_gets_counters_in_slices_of_their_own(node, api):
+    api.layout = Layout.OWN_SLICES
+    await node.serve("h100x8")
+    assert SMALL in api.devices()
+    assert sum(len(spec.get("sharedCounters", ())) for spec in api.specs()) == 8
+
+
+async def test_without_counters_no_overlapping_device_is_ever_written(node, api):
+    api.layout = Layout.NO_COUNTERS
+    await node.serve("h100x8")
+    assert api.devices().keys() == {f"gpu-{minor}" for minor in range(8)}
+    assert "-mig-" not in str(api.requests)
+
+
+async def test_a_slice_that_loses_its_counters_is_taken_back(node, api):
+    api.layout, api.dry_run_layout = Layout.NO_COUNTERS, Layout.BESIDE_DEVICES
+    await node.serve("h100x8")
+    assert api.devices().keys() == {f"gpu-{minor}" for minor in range(8)}
+
+
+@pytest.mark.parametrize("layout", [Layout.NO_COUNTERS, Layout.BESIDE_DEVICES])
+async def test_an_instance_that_was_there_is_used_and_left(node, rig, api, layout):
+    api.layout = layout
+    await node.serve("a100-mig")
+    before = instances(rig)
+    (name,) = (name for name in api.devices() if "3g20gb" in name)
+    assert api.devices()[name]["attributes"]["uuid"]["string"].startswith("MIG-")
+    assert "gpu-0" not in api.devices()
+    await node.unprepare(await node.claim("job", name))
+    assert instances(rig) == before
+
+
+async def test_a_reboot_brings_back_the_slice_and_its_spec(node, rig):
+    agent = await node.serve("h100x8")
+    claim = await node.claim("job", LARGE)
+    nodes = node.nodes(claim)
+    agent.kill()
+    agent.wait()
+    rig.node.reboot()
+    assert instances(rig) is None
+    shutil.rmtree(rig.folder / "cdi")
+    await node.serve("h100x8")
+    await eventually(lambda: node.spec(claim))
+    assert (instances(rig), node.nodes(claim)) == (["3g.40gb"], nodes)
+    await node.unprepare(claim)
+    assert instances(rig) is None
+
+
+async def test_a_slice_in_use_is_withheld_until_it_can_be_destroyed(node, rig, api):
+    await node.serve("h100x8")
+    claim = await node.claim("job", LARGE)
+    ((gpu, mig),) = ((gpu, mig) for gpu, mig in rig.node.state().mig.items() if mig.instances)
+    rig.node.add_process(gpu, os.getpid(), gpu_instance_id=mig.instances[0].id)
+    await node.unprepare(claim)
+    await eventually(lambda: api.devices() and not {"gpu-0", LARGE} & api.devices().keys())
+    assert SMALL in api.devices()
+    await status_when(rig, lambda status: "is using it" in str(status.problems))
+    rig.node.remove_process(os.getpid())
+    await eventually(lambda: {"gpu-0", LARGE} <= api.devices().keys())
+    assert instances(rig) is None
+
+
+async def test_mps_serves_a_slice_that_was_cut_for_it(node, rig, start_daemons):  # noqa: F811
+    await node.serve("h100x8", "all", *flags(rig))
+    start_daemons("h100x8")
+    claim = await node.claim("job", SMALL, kind="MigDeviceConfig", sharing={"strategy": "MPS"})
+    (started,) = rig.folder.glob("mps/claim/*/.started")
+    assert '"uuid":"MIG-' in started.read_text()
+    await node.unprepare(claim)
+    assert instances(rig) is None and not started.exists()
