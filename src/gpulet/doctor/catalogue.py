@@ -25,7 +25,7 @@ DRIVER_DOWN = " ".join([*DRIVER_CAUSES, "device-nodes-missing"])
 GPU_DOWN = " ".join([*GPU_CAUSES, "gpu-init-failed"])
 REQUEST_IGNORED = (
     "volume-mounts-ignored envvar-ignored cdi-disabled operator-ignores-mounts "
-    "operator-ignores-variable"
+    "operator-ignores-variable dra-without-cdi"
 )
 CDI_BROKEN = "cdi-spec-missing cdi-spec-invalid cdi-spec-stale cdi-device-unresolvable"
 OLD_REPLY = "admitted-by-nvidia-plugin admitted-under-older-driver"
@@ -78,6 +78,8 @@ CHECKS = {
     "pending-cordon": _error("The node that could take the pod is cordoned"),
     "pending-other-resource": _error("GPUs are free, but their nodes lack CPU, memory or the like"),
     "pending": _error("The pod is not scheduled", "resource-misspelt resource-not-offered"),
+    "claim-missing": _error("The pod names a ResourceClaim or a template that does not exist"),
+    "claim-unallocated": _error("The pod's ResourceClaim cannot be allocated"),
     # Workloads
     "quota-exceeded": _error("A ResourceQuota leaves no room for the pod"),
     "runtime-class-unknown": _error("The pod names a RuntimeClass that does not exist"),
@@ -117,6 +119,7 @@ CHECKS = {
     "too-many-replicas": _error("The plugin gives a container one replica of a shared GPU only"),
     "topology-refused": _error("The kubelet cannot fit the pod's GPUs and CPUs on one NUMA node"),
     "admission-failed": _error("The kubelet refused the pod", UNHEALTHY),
+    "claim-unprepared": _error("The node cannot prepare the pod's ResourceClaim", UNHEALTHY),
     "cdi-unresolvable": _error("The runtime has no CDI spec for the pod's device", CDI_BROKEN),
     "driver-file-gone": _error(
         "A driver file that the container needs is gone", f"{OLD_REPLY} {CDI_BROKEN}"),
@@ -147,6 +150,7 @@ CHECKS = {
     # Nodes
     "no-gpu-capacity": _error("A GPU node offers no GPU", NO_CAPACITY),
     "gpus-unhealthy": _error("Some of a node's GPUs are not allocatable", UNHEALTHY),
+    "dra-without-cdi": _error("The node gives GPUs by DRA, and its containerd does not act on CDI"),
     "plugin-absent": _error("No device plugin runs on a GPU node"),
     "system-pod-failing": _error("A plugin, toolkit or driver pod does not stay up", PLUGIN_BROKEN),
     "two-plugins": _warning("Two device plugins run on one node", "rival-plugin"),
@@ -199,7 +203,7 @@ NOT_DETECTED = {
     "Pod affinity, spread, ports or volumes that rule a node out": (
         "doctor quotes the scheduler when it finds no other obstacle"
     ),
-    "A GPU from a ResourceClaim": "claims are not read",
+    "Which of a ResourceClaim's selectors rules a device out": "CEL is quoted, not evaluated",
     "A pod whose allocation the kubelet has lost": "only its log shows it, as `cuda-no-device`",
 }
 

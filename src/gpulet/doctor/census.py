@@ -36,7 +36,7 @@ class PodCensus:
         if role_in(pod.spec):
             if node and not pod.has_ended:
                 self.stack_pods[node].append(_without_placement(pod))
-        elif any(map(means_gpu, asked)) or _sets_visible_devices(pod):
+        elif any(map(means_gpu, asked)) or pod.spec.resource_claims or _sets_visible_devices(pod):
             self.gpu_pods.append(_slim(pod))
 
     def complete(self, evidence: Evidence) -> None:

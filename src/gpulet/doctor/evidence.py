@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpulet.doctor import stack
+from gpulet.doctor.claims import Claims
 from gpulet.doctor.objects import Event, Node, Pod, Quota, Workload
 from gpulet.doctor.resources import gpus_offered
 from gpulet.doctor.target import Target
@@ -63,6 +64,8 @@ class Evidence:
     daemon_sets: list[Workload] | None = None
     """Those of device plugins."""
     config_maps: dict[str, dict[str, str]] = field(default_factory=dict)
+    claims: Claims | None = None
+    """Read only if a pod that has some waits to be scheduled."""
 
     # By the node's name.
     reports: dict[str, NodeReport] = field(default_factory=dict)

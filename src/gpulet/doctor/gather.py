@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpulet.doctor import stack
 from gpulet.doctor.census import PodCensus, take_report
+from gpulet.doctor.claims import PREPARE_FAILED, read_claims
 from gpulet.doctor.evidence import Evidence, LocalNode
 from gpulet.doctor.objects import ConfigMap, Event, Node, Pod, Quota, RuntimeClass, Workload
 from gpulet.doctor.reader import Reader, T
@@ -85,6 +86,9 @@ class _Gathering:
             evidence.runtime_classes = {each.metadata.name: each.handler for each in classes}
         await self._read_config_maps()
         await self._read_events()
+        if waiting := [p for p in evidence.pods if p.is_unscheduled and p.spec.resource_claims]:
+            namespaces = {pod.metadata.namespace for pod in waiting}
+            evidence.claims = await read_claims(self._reader, namespaces)
         short = [node for node in evidence.gpu_nodes() if _is_short_of_gpus(node)]
         if short:
             await self._read_daemon_sets()
@@ -167,6 +171,9 @@ class _Gathering:
         starting = {p.metadata.uid for p in evidence.pods if p.status.phase == "Pending"}
         if starting:
             await self._keep_events(path, SANDBOX_FAILED, starting)
+        bound = (p for p in evidence.pods if p.spec.node_name and p.spec.resource_claims)
+        if claiming := starting.intersection(pod.metadata.uid for pod in bound):
+            await self._keep_events(path, PREPARE_FAILED, claiming)
         if is_cluster:
             await self._read_stalled_workloads()
         elif stalled := {w.metadata.uid for w in evidence.workloads if w.missing_pods}:

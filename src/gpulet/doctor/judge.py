@@ -8,7 +8,15 @@ from typing import Literal
 from msgspec.structs import replace
 
 from gpulet.doctor.catalogue import CAUSES_FROM_AFAR, SILENT_CAUSES
-from gpulet.doctor.checks import nodes, pod_messages, pod_on_node, pod_spec, toolkit, workloads
+from gpulet.doctor.checks import (
+    claims,
+    nodes,
+    pod_messages,
+    pod_on_node,
+    pod_spec,
+    toolkit,
+    workloads,
+)
 from gpulet.doctor.checks.case import Case
 from gpulet.doctor.checks.pending import explain_pending, shape_of
 from gpulet.doctor.evidence import Evidence
@@ -79,7 +87,7 @@ def _pod_findings(evidence: Evidence) -> Iterator[Located]:
     offered = frozenset(name for n in (evidence.nodes or {}).values() for name in gpus_offered(n))
     for pod in evidence.pods:
         case, node = Case(pod, pod.subject, evidence, offered), pod.spec.node_name
-        checks = [*pod_spec.CHECKS, *pod_messages.CHECKS]
+        checks = [*pod_spec.CHECKS, *pod_messages.CHECKS, claims.unprepared]
         checks += pod_on_node.CHECKS if node and not pod.has_ended else ()
         found = [each for check in checks for each in check(case)]
         if report := evidence.reports.get(node):

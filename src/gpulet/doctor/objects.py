@@ -117,6 +117,12 @@ class Volume(Part, frozen=True):
     config_map: Reference | None = None
 
 
+class ClaimUse(Part, frozen=True):
+    name: str
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class PodSpec(Part, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -129,6 +135,7 @@ class PodSpec(Part, frozen=True):
     security_context: Security = Security()
     overhead: Amounts = {}
     volumes: tuple[Volume, ...] = ()
+    resource_claims: tuple[ClaimUse, ...] = ()
 
     @property
     def all_containers(self) -> tuple[Container, ...]:
@@ -169,6 +176,7 @@ class PodStatus(Part, frozen=True):
     conditions: tuple[Condition, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
+    resource_claim_statuses: tuple[ClaimUse, ...] = ()
 
 
 class Pod(Part, frozen=True):

@@ -49,7 +49,8 @@ def gpus_offered(node: Node) -> dict[str, int]:
 
 
 def wants_gpu(spec: PodSpec) -> bool:
-    return any(map(gpus_asked, spec.all_containers))
+    """A resource claim is taken to be for one."""
+    return bool(spec.resource_claims) or any(map(gpus_asked, spec.all_containers))
 
 
 def requests(spec: PodSpec) -> Counter[str]:

@@ -61,6 +61,9 @@ class NodeFacts(Value, frozen=True, omit_defaults=True):
     """The runtime's handlers, and their binaries."""
     default_is_nvidia: bool | None = None
     has_nri: bool | None = None
+    uses_dra: bool = False
+    cdi: bool | None = None
+    """What the runtime's config says, if the node uses DRA."""
     restricted_nodes: dict[str, int] = {}
     """The group of each device node that not every user may open."""
     disabled: dict[str, int] = {}

@@ -75,3 +75,10 @@ def test_only_nvidias_specs_are_judged_and_one_that_no_pod_needs_is_a_warning(ou
     ours.write("/etc/cdi/nvidia.yaml", yaml.safe_dump(spec("nvidia.com/gpu")))
     found = ours.only("cdi-spec-stale")
     assert found.severity == "warning" and found.fix.startswith("gpulet cdi generate")
+
+
+def test_dra_needs_cdi_whatever_the_strategy(stack):
+    stack.with_nvidia_plugin("envvar")
+    stack.write("/kubelet/plugins_registry/gpu.nvidia.com-reg.sock")
+    stack.write(CONTAINERD, f"version = 2\n[plugins.{CRI[2]}]\nenable_cdi = false\n")
+    assert "it serves DRA" in stack.found()["cdi-disabled"].evidence

@@ -23,7 +23,7 @@ NVIDIA_CLASS = "nvidia"
 def capacity(node: Node, evidence: Evidence) -> Iterator[Finding]:
     offered, healthy = gpus_offered(node), gpu_counts(node.status.allocatable)
     remedy = "Run `gpulet doctor` on the node, which checks its driver and kubelet."
-    if not offered:
+    if not offered and not evidence.facts(node.name).uses_dra:
         yield finding("no-gpu-capacity", node.subject, ["its capacity has no GPU resource"], remedy)
     elif lines := [
         f"{healthy.get(name, 0)} of {count} {name} are allocatable"
@@ -33,6 +33,17 @@ def capacity(node: Node, evidence: Evidence) -> Iterator[Finding]:
         conditions = (c for c in node.status.conditions if c.type == Settings.condition_type)
         lines += [condition.message for condition in conditions if condition.status == "False"]
         yield finding("gpus-unhealthy", node.subject, lines, remedy)
+
+
+def dra_runtime(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    """The node itself reports a config that turns CDI off, but cannot tell the default."""
+    facts, runtime = evidence.facts(node.name), node.status.node_info.container_runtime_version
+    is_optional = runtime.startswith("containerd://1.7.")
+    is_old = runtime.startswith("containerd://1.") and not (is_optional and facts.cdi is not None)
+    if facts.uses_dra and is_old:
+        state = "has CDI off by default" if is_optional else "has no CDI"
+        remedy = "Upgrade to containerd 2, or set enable_cdi = true on 1.7."
+        yield finding("dra-without-cdi", node.subject, [f"{runtime} {state}"], remedy)
 
 
 def plugin_presence(node: Node, evidence: Evidence) -> Iterator[Finding]:
@@ -145,4 +156,13 @@ def mig_manager(node: Node, evidence: Evidence) -> Iterator[Finding]:
         yield finding("mig-config-failed", node.subject, lines, remedy)
 
 
-CHECKS = (capacity, plugin_presence, failing_pods, system_logs, rivals, config, mig_manager)
+CHECKS = (
+    capacity,
+    dra_runtime,
+    plugin_presence,
+    failing_pods,
+    system_logs,
+    rivals,
+    config,
+    mig_manager,
+)

@@ -8,6 +8,7 @@ from gpulet.config.quantities import UNIT
 from gpulet.config.settings import Settings
 from gpulet.doctor.catalogue import finding
 from gpulet.doctor.checks import fit
+from gpulet.doctor.checks.claims import unallocated
 from gpulet.doctor.checks.fit import Kind, Obstacle
 from gpulet.doctor.evidence import Evidence
 from gpulet.doctor.folding import Located
@@ -50,19 +51,22 @@ def shape_of(pod: Pod) -> object:
     """Equal for pods that every node judges alike."""
     spec = pod.spec
     rules = [spec.node_selector, spec.affinity, spec.tolerations, spec.scheduling_gates]
-    return as_json([pod.metadata.namespace, requests(spec), *rules])
+    return as_json([pod.metadata.namespace, requests(spec), spec.resource_claims, *rules])
 
 
 def explain_pending(alike: list[Pod], evidence: Evidence) -> Located:
     pod = alike[0]
     asked, usage = requests(pod.spec), evidence.usage or {}
     gpus = {name: n // UNIT for name, n in asked.items() if means_gpu(name)}
-    lines = [f"it asks for {counted(gpus) or 'no GPU'}"]
+    otherwise = "devices by a claim" if pod.spec.resource_claims else "no GPU"
+    lines = [f"it asks for {counted(gpus) or otherwise}"]
     if alike[1:]:
         lines.append(f"so do {some([other.metadata.name for other in alike[1:]])}")
     if gates := [gate.name for gate in pod.spec.scheduling_gates]:
         lines.append(f"it has the scheduling gates {some(gates)}")
         return Located(finding("pending", pod.subject, lines, "Wait for, or ask, their owner."))
+    if evidence.claims and (found := unallocated(pod, evidence.claims)):
+        return Located(found)
 
     verdicts = [
         Verdict(

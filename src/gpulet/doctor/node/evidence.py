@@ -12,6 +12,7 @@ from gpulet.model.offers import Holding
 from gpulet.model.runtime import RuntimeSetup
 from gpulet.model.status import Leak, Status
 from gpulet.model.usage import Usage
+from gpulet.policy.resources import DRA_DRIVER
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,11 @@ class Evidence:
     @property
     def has_gpulet(self) -> bool:
         return self.status is not None or self.kubelet.has_agent_socket
+
+    @property
+    def uses_dra(self) -> bool:
+        resources = self.status.resources if self.status else ()
+        return self.kubelet.has_dra_driver or any(each.name == DRA_DRIVER for each in resources)
 
     @property
     def nri_is_active(self) -> bool:

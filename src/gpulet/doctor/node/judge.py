@@ -72,6 +72,8 @@ def _facts(node: Evidence) -> NodeFacts:
         handlers={"runc": None} | handlers if engines else None,
         default_is_nvidia=setup.default_is_nvidia if engines else None,
         has_nri=node.nri_is_active if node.status or not node.has_gpulet else None,
+        uses_dra=node.uses_dra,
+        cdi=next((e.cdi for e in engines if node.uses_dra and e.cdi is not None), None),
         restricted_nodes=node.driver.restricted_nodes,
         disabled=dict(disabled),
     )

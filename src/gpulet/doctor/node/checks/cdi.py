@@ -16,14 +16,15 @@ def cdi_disabled(node: Evidence) -> Iterator[Finding]:
     setup = node.runtime.setup
     # NVIDIA's runtime reads the annotations itself.
     is_read_anyway = "cdi-annotations" in node.strategies and setup.has_nvidia_runtime
-    if not relies_on_cdi(node) or is_read_anyway:
+    if not node.uses_dra and (not relies_on_cdi(node) or is_read_anyway):
         return
+    why = "it serves DRA" if node.uses_dra else f"the strategy is {' and '.join(node.strategies)}"
     for engine in setup.kubelet_engines:
         if engine.cdi is False and engine.kind is EngineKind.CONTAINERD:
             yield finding(
                 "cdi-disabled",
                 "pods are given no GPU: the plugin asks through CDI, which containerd has off",
-                [f"the strategy is {' and '.join(node.strategies)}", "enable_cdi is false"],
+                [why, "enable_cdi is false"],
                 f"set enable_cdi = true {apply_to(engine)}",
                 patches.set_cri_keys(node.runtime.texts, engine, {"enable_cdi": True}),
             )
