@@ -80,7 +80,7 @@ hostPaths:
 
 mps:
   # A second DaemonSet, for the nodes whose config shares GPUs with MPS. With null it is there if
-  # config.map has such a file, or if config.name or operator.enabled is set.
+  # config.map has such a file, if config.name or operator.enabled is set, or with DRA.
   enabled: null
   root: /run/nvidia/mps
   enableHostNetwork: false

@@ -1,0 +1,173 @@
+"""DRA with the real scheduler and kubelet. Run it with and without the lab's feature gates."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import http_get
+
+from .harness import Pod, kubectl, wait_until
+from .harness.chart import Release, render
+from .harness.commands import CommandError, get_object
+from .test_nri import HOSTS
+
+GATES = os.environ.get("LAB_FEATURE_GATES", "")
+IS_PARTITIONABLE = "DRAPartitionableDevices=true" in GATES
+SHOWS_HEALTH = "ResourceHealthStatus=true" in GATES
+PAGE = (Path(__file__).parents[2] / "docs/dra.md").read_text()
+VALUES, *EXAMPLES = (
+    each
+    for text in re.findall(r"```yaml\n(.*?)```", PAGE, re.S)
+    for each in yaml.safe_load_all(text)
+)
+
+pytestmark = pytest.mark.skipif(os.environ.get("LAB_CONTAINERD") == "1.6", reason="it has no CDI")
+
+
+@pytest.fixture(autouse=True)
+def _examples(cluster):
+    for example in EXAMPLES:
+        if example["kind"] != "Pod":
+            cluster.create(example)
+    yield
+    kubectl("delete", "resourceclaimtemplates,resourceclaims,deviceclasses,resourceslices", "--all")
+
+
+@pytest.fixture
+def agent(cluster, start_agent):
+    for each in render(VALUES, "--kube-version=1.34.0").values():
+        if each["kind"] == "DeviceClass":
+            cluster.create(each)
+    agent = start_agent("--dra-devices=all")
+    wait_until("the GPUs are published", lambda: len(published("gpu")) == 8, explain=agent.log)
+    yield agent
+    kubectl("delete", "pods", "--all")  # They cannot end without their driver.
+
+
+def published(kind):
+    slices = json.loads(kubectl("get", "resourceslices", "--output=json"))["items"]
+    devices = (device for each in slices for device in each["spec"].get("devices", ()))
+    return {
+        d["name"]: d["attributes"] for d in devices if d["attributes"]["type"]["string"] == kind
+    }
+
+
+def create_pod(cluster, name, **source):
+    (example,) = (each for each in EXAMPLES if each["kind"] == "Pod")
+    spec = example["spec"] | {"terminationGracePeriodSeconds": 1}
+    spec["containers"] = [
+        spec["containers"][0] | {"image": "lab.test/own-libcuda", "imagePullPolicy": "Never"}
+    ]
+    spec["resourceClaims"] = [{"name": "gpu", **source}] if source else spec["resourceClaims"]
+    return Pod(cluster.create(example | {"metadata": {"name": name}, "spec": spec}))
+
+
+def device_of(pod):
+    pod.wait_until_running()
+    name = pod.get()["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
+    (result,) = get_object("resourceclaim", name)["status"]["allocation"]["devices"]["results"]
+    return result["device"]
+
+
+def metrics(agent):
+    return http_get(agent.http_address, "/metrics")[1]
+
+
+def holders(agent):
+    return {each["pod"] for gpu in agent.status()["gpus"] for each in gpu["holders"]}
+
+
+def test_a_pod_sees_exactly_the_gpu_that_its_selector_chose(cluster, agent):
+    pod = create_pod(cluster, "trainer")
+    sharers = [create_pod(cluster, name, resourceClaimName="shared-gpu") for name in ("a", "b")]
+    device = device_of(pod)
+    attributes = published("gpu")[device]
+    assert attributes["numaNode"] == {"int": 1}
+    assert pod.gpu_nodes() == {device.replace("gpu-", "nvidia")}
+    assert re.findall(r"GPU-[\w-]+", pod.exec("nvidia-smi")) == [attributes["uuid"]["string"]]
+    assert pod.load_libraries("libcuda.so.1") == HOSTS  # Beating the image's own takes NRI.
+    assert cluster.gpus().allocatable == 0
+
+    for each in sharers:
+        each.wait_until_running()
+    assert sharers[0].gpu_nodes() == sharers[1].gpu_nodes() != pod.gpu_nodes()
+    wait_until("the pods show as holders", lambda: holders(agent) == {"trainer", "a", "b"})
+    series = f'DCGM_FI_DEV_GPU_UTIL.*{attributes["uuid"]["string"]}.*pod="trainer"'
+    wait_until("metrics name the pod", lambda: re.search(series, metrics(agent)))
+
+    cluster.restart_kubelet()  # It deletes every slice as it starts.
+    wait_until("the slices are back", lambda: len(published("gpu")) == 8, explain=agent.log)
+    assert bool(published("mig")) == IS_PARTITIONABLE
+
+
+def test_an_unhealthy_gpu_stops_being_scheduled(cluster, agent):
+    pod = create_pod(cluster, "trainer")
+    used = device_of(pod)
+    wanted = {
+        name: a["uuid"]["string"] for name, a in published("gpu").items() if a["numaNode"]["int"]
+    }
+    for uuid in wanted.values():
+        agent.cli("sim", "xid", uuid, "79")
+    wait_until("they are withdrawn", lambda: not wanted.keys() & published("gpu").keys())
+    late = create_pod(cluster, "late")
+    wait_until("it is unschedulable", lambda: "cannot allocate" in str(late.get()["status"]))
+    assert "claim-unallocated" in agent.cli("doctor", "late", "--json", allowed_statuses=(1,))
+
+    def health():
+        return str(pod.get()["status"]["containerStatuses"][0].get("allocatedResourcesStatus"))
+
+    if SHOWS_HEALTH:
+        wait_until(f"{used} shows as unhealthy", lambda: "Unhealthy" in health(), explain=health)
+    else:
+        assert health() == "None"
+
+
+@pytest.mark.skipif(not IS_PARTITIONABLE, reason="needs DRAPartitionableDevices")
+def test_two_pods_get_two_slices_of_one_gpu_which_go_with_them(cluster, agent):
+    def slices():
+        return {each["id"] for each in agent.status()["devices"] if "-mig-" in each["id"]}
+
+    first, *others = sorted(gpu["uuid"] for gpu in agent.status()["gpus"])
+    for uuid in others:
+        agent.cli("gpu", "disable", uuid)
+    wait_until("one GPU is left", lambda: len(published("gpu")) == 1)
+    pods = [create_pod(cluster, n, resourceClaimTemplateName="small-slice") for n in ("a", "b")]
+    devices = [device_of(pod) for pod in pods]
+    assert slices() == set(devices) and len(slices()) == 2
+    seen = [re.findall(r"(?:GPU|MIG)-[\w-]+", pod.exec("nvidia-smi")) for pod in pods]
+    assert [len(each) for each in seen] == [2, 2]
+    assert seen[0][0] == seen[1][0] == first and seen[0][1] != seen[1][1]
+    whole = create_pod(cluster, "whole", resourceClaimName="shared-gpu")
+    wait_until("it is unschedulable", lambda: "cannot allocate" in str(whole.get()["status"]))
+
+    pods[0].delete()
+    wait_until("its slice is gone", lambda: slices() == {devices[1]})
+    pods[1].delete()
+    whole.wait_until_running()
+    assert not slices()
+
+
+@pytest.mark.skipif(bool(GATES), reason="the chart is the same with any gates")
+def test_the_chart_serves_claims_and_confines_the_agent_to_its_own_slices(cluster):
+    with Release(**VALUES, mps={"enabled": False}) as release:
+        agent = release.ready_pod()
+        try:
+            assert len(device_of(create_pod(cluster, "trainer"))) == len("gpu-0")
+        finally:
+            kubectl("delete", "pods", "--all")
+        token = release.kubectl(
+            "exec", agent, "--", "cat", "/run/secrets/kubernetes.io/serviceaccount/token"
+        )
+        pool = {"name": "other", "generation": 1, "resourceSliceCount": 1}
+        foreign = {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": "other"},
+            "spec": {"driver": "gpu.nvidia.com", "nodeName": "other", "pool": pool},
+        }
+        with pytest.raises(CommandError, match="GPU slices of its own node"):
+            kubectl("create", f"--token={token}", "--filename=-", stdin=json.dumps(foreign))
