@@ -26,6 +26,7 @@ USUAL = (
     "scrape",
     "footprint",
     "nri",
+    "dra",
     "commands",
     "container-start",
     "doctor",
