@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(
 
 CUDA = "libcuda.so.1"
 STARTUP_TAINT = "gpulet.io/not-ready"
+CLIENT = "nvidia.com/gpu.deploy.client"
 
 
 def has_startup_taint(cluster):
@@ -91,6 +92,12 @@ def test_a_bare_node_runs_a_gpu_pod_that_outlasts_upgrade_and_uninstall(cluster)
         assert pod.gpu_nodes() == gpus and pod.load_libraries(CUDA)[CUDA].startswith("loaded")
         assert kubectl("get", "runtimeclass/nvidia", "--output=jsonpath={.handler}") == "runc"
 
+        manual = (DEPLOY.parent / "docs/install.md").read_text()
+        [commands] = re.findall(r"```sh\n(kubectl annotate nodes.*?)```", manual, re.DOTALL)
+        assert "GPUHealthy" in json.dumps(cluster.node())
+        run("sh", "-ec", commands)
+        assert not re.search(r"gpulet\.io/|GPUHealthy", json.dumps(cluster.node()))
+
 
 def test_mps_outlasts_upgrade_and_uninstall_and_a_found_runtime_class_is_spared(cluster):
     theirs = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "theirs"}
@@ -113,8 +120,12 @@ def test_mps_outlasts_upgrade_and_uninstall_and_a_found_runtime_class_is_spared(
             assert kept["metadata"]["name"] == daemon
             assert "deletionTimestamp" not in kept["metadata"]
             pod.exec("sh", "-c", "test -S $CUDA_MPS_PIPE_DIRECTORY/control")
+
+            kubectl("label", "node", cluster.node_name, f"{CLIENT}=paused-for-driver-upgrade")
+            wait_until("MPS makes way for a new driver", lambda: not release.pods("mps"))
         assert kubectl("get", "runtimeclass/nvidia", "--output=jsonpath={.handler}") == "theirs"
     finally:
+        kubectl("label", "node", cluster.node_name, f"{CLIENT}-")
         kubectl("delete", "runtimeclass/nvidia")
 
 

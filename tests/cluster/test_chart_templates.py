@@ -13,6 +13,7 @@ from gpulet import __version__
 from gpulet.cli.parser import build_parser, go_style
 from gpulet.config.resolve import read_given
 from gpulet.config.settings import OPTIONS, SETTINGS
+from gpulet.policy.deploy_labels import CLIENT_LABELS, PAUSED
 
 from .harness import kubectl, run
 from .harness.chart import CHART, DEPLOY, helm, render
@@ -197,6 +198,30 @@ def test_mps_sees_the_node_as_the_agent_does():
     objects = render({"mps": {"enabled": True}, "nvidiaDriverRoot": "/opt/driver"})
     mps, agent = settings_in(pod_of(objects, "gpulet-mps")), settings_in(pod_of(objects))
     assert mps == {name: agent[name] for name in ("host_root", "state_dir", "nvidia_driver_root")}
+
+
+def test_the_operator_takes_no_node_from_mps_and_each_affinity_term_yields_to_a_pause():
+    def pod(values):
+        return pod_of(render({"mps": {"enabled": True}} | values), "gpulet-mps")
+
+    assert pod({"operator": {"enabled": True}}) == pod({})
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    [term] = pod({})["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+    [unpaused] = term["matchExpressions"]
+    assert unpaused["key"] in CLIENT_LABELS and unpaused["values"] == [PAUSED]
+
+    def affinity(*more):
+        pool = {"key": "pool", "operator": "Exists"}
+        named = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["a"]}]}
+        terms = [
+            {"matchExpressions": [pool, *more]},
+            named | ({"matchExpressions": list(more)} if more else {}),
+        ]
+        return {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}, "podAffinity": {}}
+
+    objects = render({"mps": {"enabled": True}, "affinity": affinity()})
+    assert pod_of(objects, "gpulet-mps")["affinity"] == affinity(unpaused)
+    assert pod_of(objects)["affinity"] == affinity()
 
 
 def test_the_startup_taint_is_tolerated_whatever_else_is():

@@ -3,9 +3,11 @@
 import random
 from dataclasses import dataclass, field
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
+from gpulet.cluster.fleet_objects import Object, workload_of
 from gpulet.model.cluster import PodName
 from gpulet.model.cluster_policy import Driver, Removal, UpgradePolicy
 from gpulet.model.fleet import DriverPod, GpuNode, NodeChange, Workload
@@ -123,7 +125,7 @@ class World:
             if machine.pod.running:
                 assert machine.node.cordoned
                 assert machine.node.annotations[NVML_ANNOTATION] == "released"
-                assert not any(pod.uses_gpu or pod.node_selector for pod in machine.workloads)
+                assert not any(pod.uses_gpu or pod.leaves_when_paused for pod in machine.workloads)
             machine.pod = replace(machine.pod, terminating=True)
 
     def react(self, machine):
@@ -257,7 +259,7 @@ def test_a_cordon_that_someone_lifted_and_set_again_is_theirs():
         (workload(has_empty_dir=True), "podDeletion.deleteEmptyDir"),
         (workload(labels={SKIP_DRAIN_LABEL: "true"}), SKIP_DRAIN_LABEL),
         (workload(controller="DaemonSet"), "has not let go"),
-        (workload(uses_gpu=False, node_selector={PLUGIN_LABEL: "true"}), "has not let go"),
+        (workload(uses_gpu=False, leaves_when_paused=True), "has not let go"),
     ],
 )
 def test_a_pod_that_may_not_go_fails_the_upgrade_and_keeps_its_driver(pod, words):
@@ -270,6 +272,20 @@ def test_a_pod_that_may_not_go_fails_the_upgrade_and_keeps_its_driver(pod, words
     world.first.mark({STATE_LABEL: None})
     world.run()
     assert world.versions() == [NEW] and not world.first.node.cordoned and not world.failure
+
+
+@pytest.mark.parametrize(
+    ("labels", "selector", "leaves"),
+    [
+        ({}, {PLUGIN_LABEL: "true"}, True),
+        ({"app.kubernetes.io/component": "mps"}, {}, True),
+        ({"app.kubernetes.io/component": "agent"}, {"kubernetes.io/os": "linux"}, False),
+    ],
+)
+def test_observers_and_mps_daemons_are_waited_for(labels, selector, leaves):
+    metadata = {"name": "a", "resourceVersion": "1", "labels": labels}
+    pod = msgspec.convert({"metadata": metadata, "spec": {"nodeSelector": selector}}, Object)
+    assert workload_of(pod).leaves_when_paused == leaves
 
 
 def test_the_driver_stays_while_the_agent_has_it_open():

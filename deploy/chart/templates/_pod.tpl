@@ -11,24 +11,40 @@ annotations:
 {{- end }}
 {{- end }}
 
+{{/* Takes (list $ AFFINITY). */}}
 {{- define "gpulet.nodePod" -}}
+{{- $ := first . -}}
 hostPID: true
 enableServiceLinks: false
-{{- $tolerations := .Values.tolerations | default list }}
-{{- with .Values.startupTaint }}
+{{- $tolerations := $.Values.tolerations | default list }}
+{{- with $.Values.startupTaint }}
 {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
 {{- end }}
 {{- range $field, $value := dict
-  "affinity" .Values.affinity
-  "imagePullSecrets" .Values.imagePullSecrets
-  "priorityClassName" .Values.priorityClassName
-  "securityContext" .Values.podSecurityContext
+  "affinity" (last .)
+  "imagePullSecrets" $.Values.imagePullSecrets
+  "priorityClassName" $.Values.priorityClassName
+  "securityContext" $.Values.podSecurityContext
   "tolerations" $tolerations
 }}
 {{- if $value }}
 {{ dict $field $value | toYaml }}
 {{- end }}
 {{- end }}
+{{- end }}
+
+{{/* The values' affinity, less the nodes whose driver is being replaced. A selector for "true"
+would also stop the pods of nodes that have no such label. */}}
+{{- define "gpulet.affinityUnlessPaused" -}}
+{{- $unpaused := dict "key" "nvidia.com/gpu.deploy.client" "operator" "NotIn" "values" (list "paused-for-driver-upgrade") }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $affinity := .Values.affinity | default dict | deepCopy }}
+{{- $ofNodes := $affinity.nodeAffinity | default dict }}
+{{- $terms := (get $ofNodes $required | default dict).nodeSelectorTerms | default (list dict) }}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $unpaused) }}
+{{- end }}
+{{- set $affinity "nodeAffinity" (set $ofNodes $required (dict "nodeSelectorTerms" $terms)) | toYaml }}
 {{- end }}
 
 {{- define "gpulet.nodeContainer" -}}

@@ -25,7 +25,7 @@ spec:
       {{- include "gpulet.podMetadata" $agent | nindent 6 }}
     spec:
       serviceAccountName: {{ include "gpulet.fullname" . }}
-      {{- include "gpulet.nodePod" . | nindent 6 }}
+      {{- include "gpulet.nodePod" (list . .Values.affinity) | nindent 6 }}
       {{- with .Values.nodeSelector }}
       nodeSelector:
         {{- toYaml . | nindent 8 }}

@@ -26,13 +26,10 @@ spec:
       {{- include "gpulet.podMetadata" $mps | nindent 6 }}
     spec:
       serviceAccountName: {{ include "gpulet.fullname" . }}-mps
-      {{- include "gpulet.nodePod" . | nindent 6 }}
+      {{- /* The daemons have the driver open, so they leave while it is replaced. */}}
+      {{- include "gpulet.nodePod" (list . (include "gpulet.affinityUnlessPaused" . | fromYaml)) | nindent 6 }}
       nodeSelector:
         {{- $wanted := dict "nvidia.com/mps.capable" "true" }}
-        {{- if .Values.operator.enabled }}
-        {{- /* The daemons have the driver open, so they leave while it is replaced. */}}
-        {{- $_ := set $wanted "nvidia.com/gpu.deploy.device-plugin" "true" }}
-        {{- end }}
         {{- merge $wanted (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
       {{- if .Values.mps.enableHostNetwork }}
       hostNetwork: true

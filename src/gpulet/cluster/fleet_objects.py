@@ -17,8 +17,9 @@ from gpulet.model.fleet import (
     Workload,
 )
 from gpulet.model.validation import VALIDATED_ANNOTATION
-from gpulet.policy.deploy_labels import NVML_ANNOTATION, PREFIX
+from gpulet.policy.deploy_labels import CLIENT_LABELS, NVML_ANNOTATION, PREFIX
 from gpulet.policy.driver_daemon_set import (
+    COMPONENT_LABEL,
     CONTAINER,
     DIGEST_ANNOTATION,
     REVISION_ANNOTATION,
@@ -34,6 +35,7 @@ NODE_LABELS = (
     *(LOADED_VERSION_LABEL, WORKLOAD_LABEL),
 )
 NODE_ANNOTATIONS = ("gpulet.io/upgrade-", NVML_ANNOTATION, VALIDATED_ANNOTATION)
+MPS_COMPONENT = "mps"
 GPU_RESOURCE_PREFIX = "nvidia.com/"
 # NVIDIA's network operator names its resources in the same domain.
 NETWORK_RESOURCES = ("hostdev", "mlnx", "rdma", "roce", "sriov")
@@ -224,12 +226,18 @@ def workload_of(pod: Object) -> Workload | None:
         PodName(metadata.namespace, metadata.name),
         metadata.uid,
         metadata.labels,
-        spec.node_selector,
+        _leaves_when_paused(metadata, spec),
         # Any claim counts: to tell a GPU's from another's would take reading every claim.
         uses_gpu=bool(spec.resource_claims) or any(map(_is_gpu, wanted)),
         controller=next((each.kind for each in metadata.owner_references if each.controller), None),
         has_empty_dir=any(volume.empty_dir is not None for volume in spec.volumes),
     )
+
+
+def _leaves_when_paused(metadata: _Metadata, spec: _Spec) -> bool:
+    """The MPS pods leave by an affinity, which a DaemonSet does not pass on to its pods."""
+    is_mps = metadata.labels.get(COMPONENT_LABEL) == MPS_COMPONENT
+    return is_mps or not spec.node_selector.keys().isdisjoint(CLIENT_LABELS)
 
 
 def _is_gpu(resource: str) -> bool:

@@ -66,7 +66,8 @@ class Workload(Value, frozen=True):
     name: PodName
     uid: str
     labels: dict[str, str] = {}
-    node_selector: dict[str, str] = {}
+    leaves_when_paused: bool = False
+    """Whether the labels that make way for a new driver keep it off the node."""
     uses_gpu: bool = False
     controller: str | None = None
     """Its kind. That of a static pod is Node."""

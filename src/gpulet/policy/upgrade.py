@@ -11,13 +11,7 @@ from enum import StrEnum
 from gpulet.model.cluster_policy import Removal, UpgradePolicy
 from gpulet.model.fleet import DriverPod, GpuNode, NodeChange, Pool, Workload
 from gpulet.model.validation import VALIDATED_ANNOTATION
-from gpulet.policy.deploy_labels import (
-    CLIENT_LABELS,
-    NVML_ANNOTATION,
-    Nvml,
-    is_opted_out,
-    is_paused,
-)
+from gpulet.policy.deploy_labels import NVML_ANNOTATION, Nvml, is_opted_out, is_paused
 from gpulet.policy.driver_pools import LOADED_VERSION_LABEL, POOL_LABEL
 from gpulet.policy.label_selector import selects
 
@@ -256,7 +250,7 @@ class _Step:
     def _holder(self) -> str | None:
         """Something that may still have the old driver open."""
         for pod in self.workloads:
-            if pod.uses_gpu or not pod.node_selector.keys().isdisjoint(CLIENT_LABELS):
+            if pod.uses_gpu or pod.leaves_when_paused:
                 return f"the pod {pod}"
         node = self.case.node
         was_told = is_paused(node.labels) or is_opted_out(node.labels)
