@@ -257,7 +257,8 @@ spec:
     - message: a gpulet agent may only change its own annotations
       expression: >-
         variables.isEvent || variables.annotations.all(key,
-        key.startsWith('gpulet.io/') || key.startsWith('cloud.google.com/cuda.driver-version.'))
+        key.startsWith('gpulet.io/') && !key.startsWith('gpulet.io/upgrade-')
+        || key.startsWith('cloud.google.com/cuda.driver-version.'))
     - message: a gpulet agent may change no taint, except to lift its startup taint
       expression: >-
         variables.isEvent || !('taints' in variables.spec)

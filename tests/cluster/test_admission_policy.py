@@ -117,6 +117,7 @@ STATUS = "--subresource=status"
 def test_it_may_write_the_labels_of_each_kind_of_node(agent, tmp_path):
     (tmp_path / "config").write_text("version: v1\nflags: {migStrategy: mixed}\n")
     keys = {"nvidia.com/gpu.clique", "nvidia.com/vgpu.host-driver-branch"}
+    keys |= {"nvidia.com/mig.config.state", "nvidia.com/mig-1c.2g.10gb.me.product"}
     for profile in ("h100x8", "a100-mig", "jetson"):
         check = gpulet("config", "check", "--json", "--simulate", profile, tmp_path / "config")
         keys.update(json.loads(check.stdout)["labels"])
@@ -144,6 +145,7 @@ def test_it_may_write_its_annotations_and_conditions_and_lift_its_taint(agent):
         (labels({"nvidia.com/mig.config": "x"}), (), "its own labels"),
         (labels({"nvidia.com/gpu.deploy.driver": "x"}), (), "its own labels"),
         (annotations({"note": None}), (), "its own annotations"),
+        (annotations({"gpulet.io/upgrade-cordoned": "true"}), (), "its own annotations"),
         (CORDON, (), "labels, annotations, taints and conditions"),
         ({"metadata": {"finalizers": ["lab.test/x"]}}, (), "taints and conditions"),
         ({"status": {"capacity": {"cpu": "99"}}}, (STATUS,), "taints and conditions"),
