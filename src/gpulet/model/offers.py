@@ -53,6 +53,8 @@ class Delivery(Value, frozen=True):
     pass_nodes: bool = True
     name_by_index: bool = False
     as_variable: bool = False
+    variable: str | None = None
+    """Lists the devices in place of NVIDIA_VISIBLE_DEVICES."""
     as_mounts: bool = False
     as_cdi_devices: bool = False
     cdi_annotation: str | None = None

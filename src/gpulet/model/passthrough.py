@@ -2,7 +2,6 @@
 
 from gpulet.model.base import Value
 from gpulet.model.edits import DeviceNode
-from gpulet.model.offers import Delivery
 
 
 def is_vfio(driver: str | None) -> bool:
@@ -27,8 +26,3 @@ class Card(Value, frozen=True):
     @property
     def is_bound(self) -> bool:
         return all(map(is_vfio, self.drivers.values()))
-
-
-class VmDelivery(Delivery, frozen=True, kw_only=True):
-    variable: str
-    """Lists the devices in place of NVIDIA_VISIBLE_DEVICES."""

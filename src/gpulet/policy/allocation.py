@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from gpulet.model.edits import ContainerEdits
 from gpulet.model.offers import Device, Offer, Shares
-from gpulet.model.passthrough import VmDelivery
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.delivery import CDI_VENDOR, request_mount
 from gpulet.policy.placement import Placer
@@ -72,7 +71,7 @@ class Allocator:
             *delivery.cdi_extras,
         )
         annotation = delivery.cdi_annotation
-        variable = delivery.variable if isinstance(delivery, VmDelivery) else VISIBLE_DEVICES
+        variable = delivery.variable or VISIBLE_DEVICES
         edits = ContainerEdits(
             nodes=tuple(nodes) if delivery.pass_nodes else (),
             mounts=tuple(map(request_mount, names)) if delivery.as_mounts else (),

@@ -7,8 +7,8 @@ from gpulet.config.sections import VENDOR_PREFIX
 from gpulet.config.settings import Settings
 from gpulet.errors import suggest
 from gpulet.model.hardware import Gpu
-from gpulet.model.offers import Device, Holding, Offer
-from gpulet.model.passthrough import Card, VmDelivery
+from gpulet.model.offers import Delivery, Device, Holding, Offer
+from gpulet.model.passthrough import Card
 from gpulet.policy.selectors import PCI_ADDRESS, selects
 
 WORKLOAD_LABEL = "nvidia.com/gpu.workload.config"
@@ -103,6 +103,6 @@ def _unreadiness(card: Card, holding: Holding | None) -> str | None:
     return None
 
 
-def _delivery(resource: str) -> VmDelivery:
+def _delivery(resource: str) -> Delivery:
     variable = "PCI_RESOURCE_" + re.sub(r"[/.]", "_", resource.upper())
-    return VmDelivery(as_variable=True, variable=variable)
+    return Delivery(as_variable=True, variable=variable)
