@@ -7,8 +7,6 @@ import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from gpulet import __version__
 from gpulet.agent.config_source import ConfigSource
 from gpulet.agent.containers import Containers
@@ -157,8 +155,9 @@ class Agent:
             self._exporter.problem,
             *self._dra.problems,
             self._mig.problem,
+            self._passthrough.problem,
         ]
-        status = build_status(
+        return build_status(
             now.inventory,
             now.provision.plan,
             now.offers,
@@ -175,9 +174,10 @@ class Agent:
             nri_is_active=self._containers.is_active,
             strategies=now.settings.device_list_strategy,
             validation=self._validator.results,
+            mig=self._mig.status,
+            is_for_vms=self._passthrough.is_for_vms,
+            opt_out=self._release.opt_out,
         )
-        status = replace(status, mig=self._mig.status)
-        return self._release.amended(self._passthrough.amended(status))
 
     async def _follow_hardware(self) -> None:
         async with contextlib.aclosing(self._monitor.observations()) as observations:

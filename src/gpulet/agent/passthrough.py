@@ -17,7 +17,6 @@ from gpulet.hardware.monitor import Monitor
 from gpulet.model.cluster import Event, NodeView
 from gpulet.model.hardware import Gpu, Inventory
 from gpulet.model.passthrough import Card
-from gpulet.model.status import PluginState, Status
 from gpulet.policy import passthrough as rules
 from gpulet.policy.passthrough import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL
 from gpulet.store.role import Role, load_role, save_role
@@ -50,8 +49,12 @@ class Passthrough:
         self._label = self._role.label
         self._knows_label = self._stored is not None or report.client is None
         self._alarm = Alarm()
-        self._problem: str | None = None
         self._failures: dict[str, str] = {}
+        self.problem: str | None = None
+
+    @property
+    def is_for_vms(self) -> bool:
+        return self._role.is_for_vms
 
     def on_node(self, node: NodeView) -> None:
         label = node.labels.get(WORKLOAD_LABEL) or None
@@ -61,17 +64,6 @@ class Passthrough:
 
     def on_config(self) -> None:
         self._alarm.ring()
-
-    def amended(self, status: Status) -> Status:
-        status = replace(status, problems=(*status.problems, *filter(None, [self._problem])))
-        if not self._role.is_for_vms or not status.config.loaded:
-            return status
-        for each in status.resources:
-            if each.state is not PluginState.REGISTERED:
-                return replace(status, summary=f"{each.name}: {each.state}: {each.reason}")
-        offered = sum(device.withheld is None for device in status.devices)
-        summary = f"{offered} of {len(status.devices)} GPUs are offered to virtual machines"
-        return replace(status, ready=True, summary=summary)
 
     async def run(self) -> None:
         """Must start before the monitor, so that a node of virtual machines never opens NVML."""
@@ -197,7 +189,7 @@ class Passthrough:
             self._role = self._stored = role
 
     def _tell(self, problem: str | None) -> None:
-        if problem and problem != self._problem:
+        if problem and problem != self.problem:
             log.warning("%s", problem)
             self._report.record(Event("GPUWorkload", problem))
-        self._problem = problem
+        self.problem = problem

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from gpulet.hardware.monitor import Monitor
 from gpulet.model.cluster import NodeView
 from gpulet.model.hardware import Inventory
-from gpulet.model.status import Status
 from gpulet.policy.deploy_labels import (
     NVML_ANNOTATION,
     PLUGIN_LABEL,
@@ -60,11 +59,10 @@ class Release:
         reason = self._withheld_for
         return replace(inventory, driver_problem=reason) if reason else inventory
 
-    def amended(self, status: Status) -> Status:
-        """A node that is not to be served must not hold up a rollout of the agent."""
-        if self._is_opted_out:
-            return replace(status, ready=True, summary=f"not serving: {self._reason}")
-        return status
+    @property
+    def opt_out(self) -> str | None:
+        """Why the node is not to be served."""
+        return self._reason if self._is_opted_out else None
 
     async def run(self) -> None:
         while True:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from gpulet import __version__
 from gpulet.model.hardware import Gpu, Inventory
 from gpulet.model.health import GpuHealth
+from gpulet.model.mig import MigStatus
 from gpulet.model.offers import Offer, Plan
 from gpulet.model.status import (
     ConfigStatus,
@@ -63,6 +64,9 @@ def build_status(
     nri_is_active: bool,
     strategies: tuple[str, ...],
     validation: dict[str, Validation],
+    mig: MigStatus | None,
+    is_for_vms: bool,
+    opt_out: str | None,
 ) -> Status:
     gpus = [
         _gpu_status(
@@ -76,12 +80,21 @@ def build_status(
     if found := inventory.driver:
         cuda = found.cuda_version and "{}.{}".format(*found.cuda_version)
         driver = DriverStatus(found.platform, found.root, found.version, cuda)
-    # A failed GPU leaves the agent ready: it must not hold up a rollout of the agent.
-    obstacle = _obstacle(inventory, plugins, config) or obstacle or next(iter(plan.errors), None)
+    devices = device_statuses(inventory, offers) + dra_devices
+    # Neither an opt-out nor a failed GPU may hold up a rollout of the agent, so it stays ready.
+    if opt_out:
+        obstacle, summary = None, f"not serving: {opt_out}"
+    elif is_for_vms and config.loaded:
+        obstacle, offered = _unregistered(plugins), sum(not each.withheld for each in devices)
+        summary = f"{offered} of {len(devices)} GPUs are offered to virtual machines"
+    else:
+        obstacle = _obstacle(inventory, config) or _unregistered(plugins) or obstacle
+        obstacle = obstacle or next(iter(plan.errors), None)
+        summary = f"{sum(gpu.healthy for gpu in gpus)} of {len(gpus)} GPUs are healthy"
     return Status(
         version=__version__,
         ready=obstacle in (None, NO_HARDWARE),
-        summary=obstacle or f"{sum(gpu.healthy for gpu in gpus)} of {len(gpus)} GPUs are healthy",
+        summary=obstacle or summary,
         driver=driver,
         config=config,
         problems=problems,
@@ -89,10 +102,11 @@ def build_status(
         nri=nri,
         nri_is_active=nri_is_active,
         strategies=strategies,
+        mig=mig,
         validation=validation,
         gpus=tuple(gpus),
         resources=plugins,
-        devices=device_statuses(inventory, offers) + dra_devices,
+        devices=devices,
     )
 
 
@@ -128,9 +142,7 @@ def _gpu_status(
     )
 
 
-def _obstacle(
-    inventory: Inventory, plugins: tuple[ResourceStatus, ...], config: ConfigStatus
-) -> str | None:
+def _obstacle(inventory: Inventory, config: ConfigStatus) -> str | None:
     if not config.loaded:
         return f"waiting for a config: {config.problem or 'reading the label of this node'}"
     if notice := driver_notice(inventory):
@@ -139,5 +151,9 @@ def _obstacle(
         return "starting: looking for the driver"
     if not inventory.gpus:
         return f"no GPU answers: {next(iter(inventory.unidentified.values()), 'none can compute')}"
+    return None
+
+
+def _unregistered(plugins: tuple[ResourceStatus, ...]) -> str | None:
     waiting = (plugin for plugin in plugins if plugin.state is not PluginState.REGISTERED)
     return next((f"{each.name}: {each.state}: {each.reason}" for each in waiting), None)
