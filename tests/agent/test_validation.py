@@ -92,6 +92,31 @@ async def test_a_gpu_in_use_is_skipped_and_served(rig):
     await healthy(rig, 4)
 
 
+async def test_an_odd_error_counts_only_if_it_comes_twice_where_the_check_works(rig):
+    node = booted(rig.state_dir, "t4x4")
+    for gpu, codes in (("0", "999"), ("1", "999 999"), ("2", "100 100")):
+        (node.root / f"state/cuda-errors-{node.find_gpu(gpu)}").write_text(codes)
+    rig.start_agent("--simulate", "t4x4")
+    results = await settled(rig, passed=2, failed=1, skipped=1)
+    assert results["1"].outcome == "failed" and "CUDA does not see it" in results["2"].why
+    await healthy(rig, 3)
+
+
+async def test_a_pass_on_a_whole_gpu_convicts_no_mig_device(rig):
+    node = booted(rig.state_dir, "a100-mig")
+    parts = [device.uuid for mig in node.state().mig.values() for _, device in mig.devices()]
+    for uuid in parts:
+        (node.root / f"state/cuda-errors-{uuid}").write_text("999 999")
+    rig.start_agent("--simulate", "a100-mig", "--mig-strategy=mixed")
+    count = len((await status_when(rig, lambda status: status.devices)).devices)
+    await settled(rig, skipped=len(parts), passed=count - len(parts))
+
+
+async def test_a_jetson_is_checked_though_its_gpu_has_no_uuid(rig):
+    rig.start_agent("--simulate", "jetson")
+    await settled(rig, passed=1)
+
+
 async def test_an_admission_ends_the_check_that_is_under_way(rig):
     agent = await serving(rig, "h100x8", 8)
     (worker,) = children_of(agent.pid)

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from gpulet.model.hardware import Gpu
 from gpulet.model.offers import Device, Offer
 from gpulet.model.validation import Outcome, Validation
 from gpulet.policy.health.machine import step
@@ -19,7 +20,7 @@ from gpulet.policy.health.state import (
     WasReset,
 )
 from gpulet.policy.health.xids import Checks
-from gpulet.policy.validation import due, node_outcome, resolve_doubt, standings
+from gpulet.policy.validation import Standing, due, node_outcome, standings, works_on_its_like
 
 CHECKS = Checks(probation_seconds=0)
 PASSED, FAILED, SKIPPED = (
@@ -79,10 +80,12 @@ def test_no_result_leaves_a_device_due_at_once_and_no_failure_leaves_it_served()
         assert not is_due and not (is_served and last is FAILED)
 
 
-def test_a_doubtful_failure_counts_only_beside_a_pass():
-    crash = Validation(Outcome.FAILED, "crashed", in_doubt=True)
-    assert resolve_doubt(crash, [Validation(Outcome.PASSED)]).outcome is Outcome.FAILED
-    assert resolve_doubt(crash, [Validation(Outcome.PENDING)]).outcome is Outcome.SKIPPED
+def test_a_doubtful_failure_counts_only_beside_a_pass_on_the_same_model():
+    gpus = [Gpu(n, f"GPU-{n}", model) for n, model in enumerate(["T4", "T4", "K80"])]
+    first, twin, other = (Device(g.uuid, g.uuid, str(g.index), g.uuid, "") for g in gpus)
+    assert works_on_its_like(twin, [Standing(first, Validation(Outcome.PASSED))], gpus)
+    assert not works_on_its_like(twin, [Standing(first, Validation(Outcome.PENDING))], gpus)
+    assert not works_on_its_like(other, [Standing(first, Validation(Outcome.PASSED))], gpus)
 
 
 def test_a_node_has_passed_only_if_every_device_has():

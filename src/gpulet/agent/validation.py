@@ -1,12 +1,13 @@
 """Runs a kernel on each idle device, once per boot and driver version."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpulet.agent.health_keeper import HealthKeeper
+from gpulet.agent.health_keeper import FRESH_PROBE_SECONDS, HealthKeeper
 from gpulet.agent.node_report import NodeReport
 from gpulet.agent.offering import ADMISSION_SECONDS, Offering
 from gpulet.hardware.cuda.client import Checker, memory_obstacle
@@ -16,7 +17,7 @@ from gpulet.model.offers import Device
 from gpulet.model.status import PluginState
 from gpulet.model.validation import VALIDATED_ANNOTATION, Outcome, Validation
 from gpulet.policy.health.state import Result, Validated
-from gpulet.policy.validation import Standing, due, node_outcome, resolve_doubt, standings
+from gpulet.policy.validation import Standing, due, node_outcome, standings, works_on_its_like
 from gpulet.store.validation import begin_round, end_round
 from gpulet.system.tasks import Alarm, off_loop
 
@@ -107,26 +108,47 @@ class Validator:
         return any(each.uuid == device.uuid for each in due(self._standings, retry=True))
 
     async def _round(self, driver: Driver, devices: list[Device]) -> None:
-        machine, doubts = self._monitor.machine, []
-        checker = Checker(machine, driver)
         try:
             unfinished = await off_loop(lambda: begin_round(self._state_dir))
-            obstacle = await off_loop(lambda: memory_obstacle(machine))
-            obstacle = obstacle or (KEEPS_DYING if unfinished >= MAX_UNFINISHED_ROUNDS else None)
-            await self._offering.holders.refresh()
-            for device in devices:
-                result = _skipped(obstacle) if obstacle else await self._validate(checker, device)
-                if self._driver() != driver:
-                    return
-                if result and result.in_doubt:
-                    doubts.append((device, result))
-                elif result:
-                    self._record(driver, device, result)
-            for device, failure in doubts:
-                self._record(driver, device, resolve_doubt(failure, self.results.values()))
+            obstacle = await off_loop(lambda: memory_obstacle(self._monitor.machine))
+            if obstacle := obstacle or (KEEPS_DYING if unfinished >= MAX_UNFINISHED_ROUNDS else ""):
+                for device in devices:
+                    self._record(driver, device, _skipped(obstacle))
+            elif doubts := await self._check_each(driver, devices):
+                await self._settle(driver, doubts)
         finally:
             end_round(self._state_dir)
+
+    async def _settle(self, driver: Driver, doubts: dict[Device, Validation]) -> None:
+        """A crash, a hang or an odd error counts if it comes twice where the check can work."""
+        with contextlib.suppress(TimeoutError):  # A probe may find the cause, such as a lost GPU.
+            await asyncio.wait_for(self._health.next_observation(), FRESH_PROBE_SECONDS)
+        suspects = []
+        for device, failure in doubts.items():
+            if works_on_its_like(device, self._standings, self._offering.snapshot.inventory.gpus):
+                suspects.append(device)
+            else:
+                why = f"the check works on no such device here: {failure.why}"
+                self._record(driver, device, _skipped(why))
+        for device, failure in (await self._check_each(driver, suspects)).items():
+            self._record(driver, device, Validation(Outcome.FAILED, failure.why))
+
+    async def _check_each(self, driver: Driver, devices: list[Device]) -> dict[Device, Validation]:
+        """Records what is certain, and returns the failures that are in doubt."""
+        checker, doubts = Checker(self._monitor.machine, driver), {}
+        try:
+            await self._offering.holders.refresh()
+            for device in devices:
+                if self._driver() != driver:
+                    break
+                result = await self._validate(checker, device)
+                if result and result.in_doubt:
+                    doubts[device] = result
+                elif result:
+                    self._record(driver, device, result)
+        finally:
             await checker.close()
+        return doubts
 
     async def _validate(self, checker: Checker, device: Device) -> Validation | None:
         """`None` if it has gone out of service, or the driver is to be left alone."""
@@ -182,6 +204,9 @@ class Validator:
         return None
 
     def _record(self, driver: Driver, device: Device, validation: Validation) -> None:
+        """A device that has gone out of service meanwhile is checked when it returns."""
+        if self._driver() != driver or not self._is_wanted(device):
+            return
         why = f": {validation.why}" if validation.why else ""
         log.info("validation %s on device %s%s", validation.outcome, device.index, why)
         result = Result(_version(driver), validation)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from gpulet.model.hardware import Gpu
 from gpulet.model.offers import Device, Offer
 from gpulet.model.validation import Outcome, Validation
 from gpulet.policy.health.state import Need, Record, State, validation_key
@@ -37,11 +38,17 @@ def node_outcome(validations: Iterable[Validation]) -> Outcome:
     return min(outcomes, key=list(Outcome).index, default=Outcome.SKIPPED)
 
 
-def resolve_doubt(failure: Validation, others: Iterable[Validation]) -> Validation:
-    """A crash, a hang or an odd error counts only where the check is known to work."""
-    if any(each.outcome is Outcome.PASSED for each in others):
-        return Validation(Outcome.FAILED, failure.why)
-    return Validation(Outcome.SKIPPED, f"the check works on no device here: {failure.why}")
+def works_on_its_like(
+    device: Device, all_standings: Iterable[Standing], gpus: Iterable[Gpu]
+) -> bool:
+    """A pass on a whole GPU says nothing for MIG, nor one on another model for this one."""
+    models = {gpu.uuid: gpu.model for gpu in gpus}
+
+    def kind(each: Device) -> tuple[str | None, bool]:
+        return models.get(each.gpu_uuid), each.uuid == each.gpu_uuid
+
+    passed = (each.device for each in all_standings if each.validation.outcome is Outcome.PASSED)
+    return kind(device) in map(kind, passed)
 
 
 def _standing(device: Device, record: Record, driver_version: str) -> Standing:

@@ -19,6 +19,13 @@ COMPUTE_MODES = {"PROHIBITED": 2, "2": 2, "EXCLUSIVE_PROCESS": 3, "3": 3}
 _loaded: list[str] = []
 
 
+def _next_error(path: Path) -> int:
+    """Each of the codes in the file is returned once."""
+    if codes := (read_if_present(path) or "").split():
+        path.write_text(" ".join(codes[1:]))
+    return int(codes[0]) if codes else SUCCESS
+
+
 class SimulatedCuda:
     """Output arguments arrive as `ctypes.byref` makes them."""
 
@@ -29,17 +36,18 @@ class SimulatedCuda:
     def cuInit(self, _: Any) -> int:
         root = next(p for p in self._path.parents if (p / STATE_FILE).exists())
         state, visible = read_state(root), os.environ["CUDA_VISIBLE_DEVICES"]
-        for gpu in state.profile.gpus:
+        for index, gpu in enumerate(state.profile.gpus):
             parts = [d.uuid for instance in state.instances(gpu.uuid) for d in instance.devices]
             self._fault = state.faults.get(gpu.uuid)
-            if visible in (gpu.uuid, *parts) and self._fault is not Fault.LOST:
+            names = [name for name in (gpu.uuid, *parts) if name.startswith(("GPU-", "MIG-"))]
+            if visible in (str(index), *names) and self._fault is not Fault.LOST:
                 mode = read_if_present((root / STATE_FILE).with_name(f"compute-mode-{gpu.uuid}"))
                 self._mode = COMPUTE_MODES.get((mode or "").strip(), 0)
-                return SUCCESS
+                return _next_error((root / STATE_FILE).with_name(f"cuda-errors-{visible}"))
         return NO_DEVICE
 
     def cuGetErrorName(self, code: Any, name: Any) -> int:
-        name._obj.value = ERROR_NAMES[code.value]
+        name._obj.value = ERROR_NAMES.get(code.value)
         return SUCCESS
 
     def cuDeviceGetAttribute(self, value: Any, *_: Any) -> int:

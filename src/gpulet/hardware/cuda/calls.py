@@ -21,10 +21,12 @@ OBSTACLES = {
     for obstacle, codes in {
         "there is too little free memory": (2,),
         "the GPU is busy": (46, 216),
+        # A GPU that is lost is the health checks' to judge, which also see it return.
+        "CUDA does not see it": (100, 101),
         "its vGPU has no licence yet": (102,),
         "the driver cannot compile the kernel": (209, 218, 221, 222, 223),
-        "CUDA cannot work in the agent's process": (34, 302, 303, 304, 800, 801, 803, 804, 805),
-        "the NVLink fabric is not ready": (802,),
+        "CUDA cannot work in the agent's process": (3, 34, 302, 303, 304, 800, 801, 803, 804, 805),
+        "the NVLink fabric or confidential computing is not ready": (802,),
     }.items()
     for code in codes
 }

@@ -12,7 +12,7 @@ import sys
 import msgspec
 
 from gpulet.hardware.machine import Machine
-from gpulet.model.hardware import Driver
+from gpulet.model.hardware import Driver, Platform
 from gpulet.model.validation import Outcome, Validation
 from gpulet.system.files import read_if_present
 from gpulet.system.tasks import off_loop
@@ -81,7 +81,8 @@ class Checker:
     async def _ask(self, uuid: str) -> Validation:
         self._child = self._child or self._start()
         loop, channel, answer = asyncio.get_running_loop(), self._child[1], b""
-        await loop.sock_sendall(channel, f"{uuid}\n".encode())
+        name = "0" if self._driver.platform is Platform.TEGRA else uuid  # Its UUID is made up.
+        await loop.sock_sendall(channel, f"{name}\n".encode())
         while not answer.endswith(b"\n"):
             if not (part := await loop.sock_recv(channel, 4096)):
                 raise ConnectionError("its process ended")
