@@ -1,12 +1,16 @@
 import asyncio
 import json
+from unittest.mock import Mock
 
 import pytest
 
+from gpulet.agent import mig_manager
 from gpulet.agent.control import MigCommand, send_mig_command
+from gpulet.config.settings import Settings
 from gpulet.errors import GpuletError
 from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL, Progress
 from gpulet.sim.node import write_tree
+from gpulet.store.mig_choice import MigChoice, save_mig_choice
 from tests.api_server import ApiServer
 from tests.hardware.watching import observing
 from tests.support import booted, eventually, gpulet, healthy, status_when, write_config
@@ -161,6 +165,33 @@ async def test_after_a_reboot_with_no_api_server_only_the_layout_is_ever_offered
     await healthy(rig, 7)
     watcher.cancel()
     assert rig.node.find_gpu("0") not in whole
+
+
+@pytest.mark.parametrize(("saved", "withheld"), [(None, 0), ("all-enabled", 2)])
+async def test_a_silent_api_server_delays_no_offer(tmp_path, monkeypatch, saved, withheld):
+    monkeypatch.setattr(mig_manager, "LABEL_WAIT_SECONDS", 3600)
+    settings, report = Settings(state_dir=str(tmp_path)), Mock(client=Mock(problem=None))
+    if saved:
+        save_mig_choice(tmp_path, MigChoice(1, saved))
+    async with observing(booted(tmp_path, "a30x2")) as (monitor, until):
+        inventory = (await until()).inventory
+        offering = Mock(snapshot=Mock(inventory=inventory))
+        manager = mig_manager.MigManager(lambda: settings, offering, monitor, report, Mock())
+        running = asyncio.create_task(manager.run())
+        await eventually(lambda: manager.is_ready(inventory))
+        assert (len(manager.withheld()), manager.status) == (withheld, None)
+        running.cancel()
+
+
+async def test_the_default_wipes_nothing_until_the_label_has_been_read(rig, server):
+    booted(rig.state_dir, "a30x2").set_mig("0", ["2g.12gb", "2g.12gb"])
+    server.stop()
+    start(rig, server, "--mig-manager-default=all-disabled")
+    await healthy(rig, 2, HALF)
+    assert (await rig.status()).mig is None
+    server.start()
+    await eventually(lambda: state(server) == "success", 30)
+    assert shapes(rig.node) == [None, None]
 
 
 async def test_a_reset_that_fails_is_told_and_a_label_can_call_it_off(rig, server):

@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from gpulet.agent.watched import Watched
 from gpulet.config.mig_parted import Entry, MigParted, read_mig_parted
 from gpulet.config.settings import Settings
@@ -25,16 +23,24 @@ class GoalSource:
     def __init__(self, settings: Callable[[], Settings], *, has_cluster: bool) -> None:
         self._settings = settings
         self._state_dir = Path(settings().state_dir)
-        self._saved = load_mig_choice(self._state_dir) if has_cluster else MigChoice(1)
+        self._saved = load_mig_choice(self._state_dir) if has_cluster else None
+        self._knows_label = self._saved is not None or not has_cluster
         self._file = Watched[MigParted](None, lambda path, _: read_mig_parted(path))
         self._by_hand: Goal | None = None
         self._lease_end = 0.0
-        self.label = self._saved.label
+        self.label = self._saved.label if self._saved else None
         """Until the Node is seen, the last one that it had."""
 
     @property
     def places(self) -> Places:
-        return self._saved.places
+        return self._saved.places if self._saved else {}
+
+    @property
+    def needs_label(self) -> bool:
+        """A default must not wipe the layout of a node whose label has never been read."""
+        settings = self._settings()
+        has_default = settings.mig_manager_enabled and bool(settings.mig_manager_default)
+        return has_default and not self._knows_label
 
     @property
     def file_problem(self) -> str | None:
@@ -45,11 +51,11 @@ class GoalSource:
         return self._by_hand if time.monotonic() < self._lease_end else None
 
     def on_node(self, node: NodeView) -> None:
-        self.label = node.labels.get(CONFIG_LABEL) or None
+        self.label, self._knows_label = node.labels.get(CONFIG_LABEL) or None, True
 
     def standing_name(self, inventory: Inventory) -> str | None:
         settings = self._settings()
-        if not settings.mig_manager_enabled:
+        if not settings.mig_manager_enabled or self.needs_label:
             return None
         is_capable = any(gpu.mig for gpu in inventory.gpus)
         return self.label or (settings.mig_manager_default if is_capable else None)
@@ -80,12 +86,14 @@ class GoalSource:
 
     async def refresh(self) -> None:
         await self._file.refresh(self._settings().mig_manager_config_file)
-        await self._save(replace(self._saved, label=self.label))
+        if self._saved or self.label:
+            await self._save(self.places)
 
     async def remember(self, inventory: Inventory) -> None:
-        await self._save(replace(self._saved, places=places_in(inventory)))
+        if self._knows_label:
+            await self._save(places_in(inventory))
 
-    async def _save(self, choice: MigChoice) -> None:
-        if choice != self._saved:
+    async def _save(self, places: Places) -> None:
+        if (choice := MigChoice(1, self.label, places)) != self._saved:
             self._saved = choice
             await off_loop(lambda: save_mig_choice(self._state_dir, choice))

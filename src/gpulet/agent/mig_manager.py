@@ -25,6 +25,7 @@ from gpulet.system.tasks import Alarm, off_loop
 log = logging.getLogger(__name__)
 
 LABEL_WAIT_SECONDS = 3
+NODE_CHECK_SECONDS = 0.1
 ROUND_SECONDS = 0.7
 REASONS = {
     Progress.PENDING: "MigConfigPending",
@@ -49,6 +50,7 @@ class MigManager:
         self._source = GoalSource(settings, has_cluster=report.client is not None)
         self._alarm, self._news = Alarm(), Alarm()
         self._node: NodeView | None = None
+        self._node_is_late_at = time.monotonic() + LABEL_WAIT_SECONDS
         self._decided_with: Settings | None = None
         self._has_begun = False
         self._goal: Goal | None = None
@@ -113,19 +115,20 @@ class MigManager:
         return status or MigStatus(goal.name, Progress.PENDING, plan=plan)
 
     async def run(self) -> None:
-        await self._await_node()
         while True:
             await self._decide()
-            if await self._advance():
+            if (self._goal or self._source.needs_label) and self._expects_node():
+                await self._alarm.sleep(NODE_CHECK_SECONDS)
+            elif await self._advance():
                 await self._news.sleep(ROUND_SECONDS)
             else:
                 await self._alarm.sleep(None)
 
-    async def _await_node(self) -> None:
-        """The saved label stands in only if the API server fails or is slow."""
-        client, deadline = self._report.client, time.monotonic() + LABEL_WAIT_SECONDS
-        while client and not (self._node or client.problem) and time.monotonic() < deadline:
-            await self._news.sleep(0.05)
+    def _expects_node(self) -> bool:
+        """The saved label shapes the first offer, but changes no GPU unless the Node is late."""
+        client = self._report.client
+        is_early = time.monotonic() < self._node_is_late_at
+        return client is not None and is_early and not (self._node or client.problem)
 
     def _wanted(self) -> Goal | None:
         return self._source.current(self._monitor.inventory)
@@ -143,7 +146,8 @@ class MigManager:
             if goal is None:
                 self._rival_sought_for = None
                 self._tell(None)
-        if is_capable and not self._has_begun:
+        is_undecided = self._source.needs_label and self._expects_node()
+        if is_capable and not (self._has_begun or is_undecided):
             self._decided_with = settings
             self._on_ready()
 

@@ -20,12 +20,12 @@ class MigChoice(Value, frozen=True):
     """By a GPU's UUID. A device's own UUID follows from its place, and pods hold it by that."""
 
 
-def load_mig_choice(state_dir: Path) -> MigChoice:
+def load_mig_choice(state_dir: Path) -> MigChoice | None:
     try:
-        return read_record(state_dir / FILE, MigChoice) or MigChoice(1)
+        return read_record(state_dir / FILE, MigChoice)
     except DamagedRecord as error:
         log.warning("%s; the MIG layout waits for the Node's label", error)
-        return MigChoice(1)
+        return None
 
 
 def save_mig_choice(state_dir: Path, choice: MigChoice) -> None:
