@@ -84,6 +84,18 @@ async def test_it_converges_after_a_crash_at_any_step(tmp_path, monkeypatch, bef
     assert step == calls + 1
 
 
+async def test_a_release_of_nvml_is_waited_for_and_is_no_failure(tmp_path):
+    node = booted(tmp_path, "a30x2")
+    planner = functools.partial(plan_mig, Goal("all-enabled", {}), Settings())
+    holders = Holders(KubeletSockets(tmp_path / "kubelet", tmp_path / "pods"), lambda: None)
+    async with observing(node) as (monitor, until):
+        await until()
+        work = mig_work.Work(monitor, holders, None)
+        async with monitor.released():
+            await work.advance([node.find_gpu("0")], planner, lambda: True, evict=False)
+    assert (work.failures, work.hindrance) == ({}, "GPU 0 waits for NVML to be opened again")
+
+
 async def test_an_admission_that_was_under_way_is_waited_for(tmp_path, monkeypatch):
     node, recorded = booted(tmp_path, "a30x2"), []
     late = Holding("nvidia.com/gpu", node.find_gpu("0"), "default", "late")

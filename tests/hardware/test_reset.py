@@ -9,7 +9,7 @@ from gpulet.errors import GpuletError
 from gpulet.sim.node import write_tree
 from gpulet.sim.state import Fault
 from tests.hardware.watching import QUICK, observing
-from tests.support import booted, children_of
+from tests.support import booted, children_of, eventually
 
 
 @pytest.fixture
@@ -40,6 +40,18 @@ async def test_a_reset_needs_the_release_and_clears_the_recovery_action(node):
         assert b"In use" in subprocess.run(by_hand, capture_output=True).stdout
         await monitor.reset(uuid)
         assert (await until()).signals[uuid].recovery_action == 0
+
+
+async def test_the_driver_is_not_released_in_the_middle_of_a_reset(node, tmp_path):
+    begun, ended = tmp_path / "begun", tmp_path / "ended"
+    script = f"#!/bin/sh\n: >{begun}\nsleep 0.3\n: >{ended}\n"
+    write_tree(node.root, {"usr/bin/nvidia-smi": script})
+    async with observing(node) as (monitor, _):
+        resetting = asyncio.create_task(monitor.reset(node.find_gpu("1")))
+        await eventually(begun.exists)
+        async with monitor.released():
+            assert ended.exists()
+        await resetting
 
 
 async def test_a_gpu_that_hung_answers_again_after_a_reset(node):

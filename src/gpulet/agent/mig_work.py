@@ -78,6 +78,9 @@ class Work:
                 await self._carry_out(change)
                 self.failures.pop(change.uuid, None)
         except GpuletError as error:
+            if self._monitor.is_released:
+                self._awaited.append(f"GPU {change.index} waits for NVML to be opened again")
+                return
             pause = min(earlier.pause * 2, LAST_RETRY_SECONDS) if earlier else FIRST_RETRY_SECONDS
             text = f"GPU {change.index}: {error}"
             self.failures[change.uuid] = Failure(text, pause, time.monotonic() + pause)

@@ -133,7 +133,7 @@ class Monitor(Controls):
     async def reset(self, uuid: str) -> None:
         """Raises `GpuletError` with the driver's reason if the GPU was not reset."""
         with failing_to(f"reset {uuid}"):
-            async with self.released():
+            async with self.released(), self.postponing_release():
                 await self._run_nvidia_smi("-i", uuid, "--gpu-reset")
 
     async def refresh(self) -> Inventory:
