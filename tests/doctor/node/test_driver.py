@@ -11,6 +11,7 @@ from gpulet.model.usage import Process, Usage
 from gpulet.policy.health.report import DISABLED
 from gpulet.sim.elf import Function, shared_library
 from gpulet.sim.state import Fault as Injected
+from gpulet.store.role import Role, save_role
 from gpulet.system.files import write_link
 from tests.doctor.node.host import GPU, UID
 
@@ -71,6 +72,31 @@ def test_vfio_may_hold_some_gpus_but_not_all(ours):
     ours.only()
     write_link(last / "driver", "../../drivers/vfio-pci")
     assert last.name in ours.only("gpu-bound-elsewhere").fix
+
+
+def give_to_vms(host):
+    for card in cards(host):
+        write_link(card / "driver", "../../drivers/vfio-pci")
+    save_role(host.folder / "state", Role(1, is_for_vms=True))
+
+
+def test_a_node_for_virtual_machines_needs_no_driver(ours):
+    give_to_vms(ours)
+    ours.with_gpulet(strategies=("cdi-cri",))
+    ours.only()
+    unload(ours)
+    ours.only()
+    ours.sim.remove_driver()
+    give_to_vms(ours)
+    ours.only()
+    assert "they are for virtual machines" in [each.why for each in ours.report().unchecked]
+    save_role(ours.folder / "state", Role(1))
+    assert "gpu-bound-elsewhere" in ours.found()
+
+
+def test_a_role_that_gpulet_left_behind_excuses_nothing(stack):
+    give_to_vms(stack)
+    stack.only("gpu-bound-elsewhere")
 
 
 def test_libraries_upgraded_under_a_loaded_module(ours):

@@ -125,6 +125,7 @@ class Evidence:
     leaks: tuple[Leak, ...]
     usage: Mapping[str, Usage]
     unchecked: tuple[Unchecked, ...]
+    is_for_vms: bool
 
     @property
     def inventory(self) -> Inventory:

@@ -10,11 +10,14 @@ from gpulet.doctor.node.faults import disabled_devices
 from gpulet.model.findings import Finding, NodeFacts, NodeReport, Severity, Unchecked
 
 NODE_CHECKS = (*driver.CHECKS, *gpus.CHECKS, *runtime.CHECKS, *cdi.CHECKS, *plugin.CHECKS)
+# A guest brings its own driver. Of a card that vfio-pci cannot take, `device-withheld` tells.
+VM_NODE_CHECKS = (driver.no_gpu, *runtime.CHECKS, *plugin.CHECKS)
 
 
 def judge(node: Evidence) -> NodeReport:
     subject = f"node/{node.node_name}"
-    found = [replace(each, subject=subject) for check in NODE_CHECKS for each in check(node)]
+    checks = VM_NODE_CHECKS if node.is_for_vms else NODE_CHECKS
+    found = [replace(each, subject=subject) for check in checks for each in check(node)]
     by_pod: dict[str, list[Finding]] = {}
     for admission in node.kubelet.admissions:
         uid, pod = admission.reply.pod_uid, admission.pod
@@ -43,7 +46,9 @@ def _causes_first(findings: list[Finding], ids: set[str]) -> tuple[Finding, ...]
 
 def _unchecked(node: Evidence) -> tuple[Unchecked, ...]:
     unchecked = list(node.unchecked)
-    if node.driver.has_hardware and not node.inventory.gpus:
+    if node.is_for_vms:
+        unchecked.append(Unchecked("the health of each GPU", "they are for virtual machines"))
+    elif node.driver.has_hardware and not node.inventory.gpus:
         why = "NVML gives no answer; unless a finding says why, run as root"
         unchecked.append(Unchecked("the health of each GPU", why))
     engines = node.runtime.setup.kubelet_engines

@@ -1,6 +1,7 @@
 """Reads what there is to know on a node, and changes nothing."""
 
 import socket
+from pathlib import Path
 
 from gpulet.config.settings import Settings
 from gpulet.doctor.node.evidence import Answers, Evidence
@@ -13,6 +14,7 @@ from gpulet.hardware.machine import Machine
 from gpulet.hardware.programs import is_mps_server
 from gpulet.model.status import Status
 from gpulet.policy.leaks import trespasses
+from gpulet.store.role import load_role
 
 
 def gather(
@@ -34,6 +36,7 @@ def gather(
         )
         culprits = {each for each, process in found if not is_mps_server(machine, process.pid)}
         leaks = tuple(each.as_leak(host.pod_names.get(each.pod_uid)) for each in sorted(culprits))
+    role = None if plugin else load_role(Path(settings.state_dir))  # It may outlive gpulet.
     return Evidence(
         node_name=settings.node_name or socket.gethostname(),
         status=status,
@@ -45,4 +48,5 @@ def gather(
         leaks=tuple(leak for leak in leaks if leak.kind == "process"),
         usage=answers.usage,
         unchecked=host.unchecked,
+        is_for_vms=bool(role and role.is_for_vms),
     )
