@@ -9,6 +9,7 @@ from gpulet.sim.catalogue import load_profile, to_yaml
 from gpulet.sim.node import write_tree
 from gpulet.sim.tree import Symlink
 from tests.api_server import ApiServer
+from tests.kubelet.test_registration import other_plugin
 from tests.support import (
     booted,
     children_of,
@@ -140,6 +141,24 @@ async def test_what_keeps_a_gpu_from_vfio_is_its_reason(rig, server):
     module.mkdir()
     await says(rig, "process 4000000 has /dev/nvidia2 open")
     await eventually(lambda: drivers(rig)[1:] == ["nvidia", "nvme", "nvidia", "vfio-pci"])
+
+
+async def test_gpus_that_the_agent_cannot_withdraw_keep_their_driver(rig, server):
+    async with other_plugin(rig, "nvidia-gpu.sock"):
+        rig.start_agent("--simulate", "t4x4", *in_cluster(server))
+        await eventually(lambda: "standing by" in rig.log())
+        label(server, "vm-passthrough")
+        await says(rig, "once no other device plugin")
+        assert drivers(rig) == ["nvidia"] * 4
+    await healthy(rig, 4, T4)
+
+
+async def test_a_node_that_has_opted_out_keeps_its_driver(rig, server):
+    server.put(NODE, {"metadata": {"labels": {"nvidia.com/gpu.deploy.device-plugin": "false"}}})
+    label(server, "vm-passthrough")
+    rig.start_agent("--simulate", "t4x4", *in_cluster(server))
+    await says(rig, "once no other device plugin")
+    assert drivers(rig) == ["nvidia"] * 4
 
 
 async def test_vgpu_is_refused_by_name_and_a_typo_changes_nothing(rig, server):

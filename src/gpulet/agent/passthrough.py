@@ -17,7 +17,9 @@ from gpulet.hardware.monitor import Monitor
 from gpulet.model.cluster import Event, NodeView
 from gpulet.model.hardware import Gpu, Inventory
 from gpulet.model.passthrough import Card
+from gpulet.model.status import PluginState
 from gpulet.policy import passthrough as rules
+from gpulet.policy.deploy_labels import is_opted_out
 from gpulet.policy.passthrough import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL
 from gpulet.store.role import Role, load_role, save_role
 from gpulet.system.tasks import Alarm, off_loop
@@ -48,6 +50,7 @@ class Passthrough:
         self._role = self._stored or Role(1)
         self._label = self._role.label
         self._knows_label = self._stored is not None or report.client is None
+        self._is_opted_out = False
         self._alarm = Alarm()
         self._failures: dict[str, str] = {}
         self.problem: str | None = None
@@ -57,6 +60,7 @@ class Passthrough:
         return self._role.is_for_vms
 
     def on_node(self, node: NodeView) -> None:
+        self._is_opted_out = is_opted_out(node.labels)
         label = node.labels.get(WORKLOAD_LABEL) or None
         if label != self._label or not self._knows_label:
             self._label, self._knows_label = label, True
@@ -103,6 +107,8 @@ class Passthrough:
         now = self._offering.snapshot
         if not self._knows_label:
             self._tell(f"waiting for the API server, to read the label {WORKLOAD_LABEL}")
+        elif self._is_served_by_another():
+            self._tell(f"{ARRIVING} once no other device plugin may give them to pods")
         elif now.inventory == Inventory():
             return 0  # The first poll tells which GPUs pods hold.
         elif holders := [
@@ -116,6 +122,10 @@ class Passthrough:
             await self._remember(is_for_vms=True, gpus=tuple(seen) or self._role.gpus)
             return 0
         return CHECK_SECONDS
+
+    def _is_served_by_another(self) -> bool:
+        states = (plugin.state for plugin in self._offering.plugins.statuses())
+        return self._is_opted_out or PluginState.STANDING_BY in states
 
     async def _step_for_vms(self, role: str) -> float:
         self._tell(rules.refusal(role))
