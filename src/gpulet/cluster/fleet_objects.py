@@ -26,6 +26,7 @@ from gpulet.policy.driver_daemon_set import (
     VERSION_ANNOTATION,
 )
 from gpulet.policy.driver_pools import LOADED_VERSION_LABEL, POOL_LABEL, WORKLOAD_LABEL
+from gpulet.policy.resources import is_gpu
 
 Content = bytes | msgspec.Raw
 
@@ -36,9 +37,6 @@ NODE_LABELS = (
 )
 NODE_ANNOTATIONS = ("gpulet.io/upgrade-", NVML_ANNOTATION, VALIDATED_ANNOTATION)
 MPS_COMPONENT = "mps"
-GPU_RESOURCE_PREFIX = "nvidia.com/"
-# NVIDIA's network operator names its resources in the same domain.
-NETWORK_RESOURCES = ("hostdev", "mlnx", "rdma", "roce", "sriov")
 # A pull or a build may fail once or twice for the network's sake.
 MAX_RESTARTS = 3
 TROUBLES = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
@@ -228,7 +226,7 @@ def workload_of(pod: Object) -> Workload | None:
         metadata.labels,
         _leaves_when_paused(metadata, spec),
         # Any claim counts: to tell a GPU's from another's would take reading every claim.
-        uses_gpu=bool(spec.resource_claims) or any(map(_is_gpu, wanted)),
+        uses_gpu=bool(spec.resource_claims) or any(map(is_gpu, wanted)),
         controller=next((each.kind for each in metadata.owner_references if each.controller), None),
         has_empty_dir=any(volume.empty_dir is not None for volume in spec.volumes),
     )
@@ -238,8 +236,3 @@ def _leaves_when_paused(metadata: _Metadata, spec: _Spec) -> bool:
     """The MPS pods leave by an affinity, which a DaemonSet does not pass on to its pods."""
     is_mps = metadata.labels.get(COMPONENT_LABEL) == MPS_COMPONENT
     return is_mps or not spec.node_selector.keys().isdisjoint(CLIENT_LABELS)
-
-
-def _is_gpu(resource: str) -> bool:
-    is_network = any(word in resource for word in NETWORK_RESOURCES)
-    return resource.startswith(GPU_RESOURCE_PREFIX) and not is_network

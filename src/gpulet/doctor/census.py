@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from gpulet.config.quantities import UNIT
 from gpulet.doctor.evidence import Evidence, Holder
 from gpulet.doctor.objects import Affinity, Container, Node, NodeMeta, Pod
-from gpulet.doctor.resources import is_gpu, means_gpu, requests
+from gpulet.doctor.resources import means_gpu, requests
 from gpulet.doctor.stack import role_in
 from gpulet.model.findings import NODE_ANNOTATION, NodeReport, Unchecked
 from gpulet.policy.container.requests import VISIBLE_DEVICES
+from gpulet.policy.resources import is_gpu
 
 GPU_VARIABLES = ("NVIDIA_", "CUDA_")
 DRIVER_PLACES = ("/usr", "/dev")

@@ -2,27 +2,20 @@
 
 import difflib
 import functools
-import re
 from collections import Counter
 
 from gpulet.config.quantities import UNIT, amount
 from gpulet.doctor.objects import Amounts, Container, Node, PodSpec
+from gpulet.policy.resources import is_gpu
 
 DOMAIN = "nvidia.com"
 GPU = f"{DOMAIN}/gpu"
-# NVIDIA's network operator uses the same domain.
-NETWORK_DEVICES = re.compile("hostdev|mlnx|rdma|roce|sriov")
 
 
 def show(resource: str, thousandths: int) -> str:
     if resource.startswith(("memory", "hugepages", "ephemeral")):
         return f"{thousandths / UNIT / 2**30:.4g}Gi"
     return f"{thousandths / UNIT:g}"
-
-
-@functools.lru_cache(maxsize=4096)
-def is_gpu(resource: str) -> bool:
-    return resource.startswith(f"{DOMAIN}/") and not NETWORK_DEVICES.search(resource)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,6 +1,7 @@
 """Which devices a node has, and the resource that each belongs to, before any sharing."""
 
 import collections
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from gpulet.policy.selectors import matches, selects
 
 GPU_RESOURCE = "nvidia.com/gpu"
 DRA_DRIVER = "gpu.nvidia.com"
+# NVIDIA's network operator names its resources in the same domain.
+NETWORK_DEVICES = re.compile("hostdev|mlnx|rdma|roce|sriov")
 
 # These platforms have one set of device nodes for all their GPUs, so they can only be given whole.
 # The values are the ID and the index.
@@ -26,6 +29,11 @@ class Listing:
     dra: set[str] = field(default_factory=set)
     invalid: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_gpu(resource: str) -> bool:
+    return resource.startswith("nvidia.com/") and not NETWORK_DEVICES.search(resource)
 
 
 def list_devices(inventory: Inventory, settings: Settings) -> Listing:

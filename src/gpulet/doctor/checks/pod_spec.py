@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from gpulet.doctor.catalogue import finding
 from gpulet.doctor.checks.case import Case
 from gpulet.doctor.objects import Container
-from gpulet.doctor.resources import DOMAIN, GPU, gpus_asked, is_gpu
+from gpulet.doctor.resources import DOMAIN, GPU, gpus_asked
 from gpulet.doctor.wording import as_json, some, spec_diff
 from gpulet.model.findings import Finding
 from gpulet.policy.container.requests import VISIBLE_DEVICES
+from gpulet.policy.resources import is_gpu
 
 CUDA_DEVICES = "CUDA_VISIBLE_DEVICES"
 # Real names that are a letter or two apart, and so no misspelling of each other.
