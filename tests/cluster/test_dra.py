@@ -156,12 +156,11 @@ def test_the_chart_serves_claims_and_confines_the_agent_to_its_own_slices(cluste
     with Release(**VALUES, mps={"enabled": False}) as release:
         agent = release.ready_pod()
         try:
-            assert len(device_of(create_pod(cluster, "trainer"))) == len("gpu-0")
+            assert device_of(create_pod(cluster, "trainer")) in published("gpu")
         finally:
             kubectl("delete", "pods", "--all")
-        token = release.kubectl(
-            "exec", agent, "--", "cat", "/run/secrets/kubernetes.io/serviceaccount/token"
-        )
+        bound = ("--bound-object-kind=Pod", f"--bound-object-name={agent}")
+        token = release.kubectl("create", "token", "gpulet", *bound).strip()
         pool = {"name": "other", "generation": 1, "resourceSliceCount": 1}
         foreign = {
             "apiVersion": "resource.k8s.io/v1",

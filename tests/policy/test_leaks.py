@@ -7,6 +7,7 @@ from gpulet.model.offers import Holding
 from gpulet.model.runtime import Engine, EngineKind, RuntimeSetup, Toolkit
 from gpulet.model.usage import Process, Usage
 from gpulet.policy.leaks import runtime_leak, trespasses
+from gpulet.policy.resources import dra_name
 from tests.policy.nodes import gpu, inventory
 
 NODE = inventory(gpu(0), gpu(1), gpu(2, mig=["1g.5gb", "1g.5gb"]))
@@ -88,6 +89,6 @@ def test_a_runtime_leaks_if_it_is_the_default_and_trusting_and_unguarded(default
 
 
 def test_a_claim_covers_only_its_own_gpu_and_pod():
-    claimed = Holding("gpu.nvidia.com", "gpu-0", "team", "a", "main", claim="job")
+    claimed = Holding("gpu.nvidia.com", dra_name(NODE.gpus[0]), "team", "a", "main", claim="job")
     found = culprits([("a", "GPU-0"), ("a", "GPU-1"), ("b", "GPU-0")], [claimed])
     assert {(each.pod_uid, each.gpu_uuid) for each in found} == {("a", "GPU-1"), ("b", "GPU-0")}
