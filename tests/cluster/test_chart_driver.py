@@ -51,6 +51,7 @@ def driver(cluster):
         yield own
     finally:
         kubectl("label", "node", cluster.node_name, f"{PAUSE}-")
+        kubectl("annotate", "node", cluster.node_name, "gpulet.io/nvml-")
         run("umount", "--lazy", str(ROOT), str(own), allowed_statuses=(0, 32))
 
 
