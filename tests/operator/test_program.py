@@ -215,7 +215,9 @@ async def test_an_upgrade_keeps_its_limit_through_lost_answers_and_restarts(serv
         for name in names:
             is_paused = "paused" in labels(server, name)["nvidia.com/gpu.deploy.device-plugin"]
             notes = {"gpulet.io/nvml": "released" if is_paused else "open"}
-            server.put(f"nodes/{name}", {"metadata": {"annotations": notes}})
+            present = server.get(f"nodes/{name}")["metadata"].get("annotations", {})
+            if not notes.items() <= present.items():  # Each write makes the operator's conflict.
+                server.put(f"nodes/{name}", {"metadata": {"annotations": notes}})
             if not server.get(f"{NAMESPACE}/pods/driver-{name}"):
                 await stop(operator)
                 loaded = {"nvidia.com/cuda.driver-version.full": start_driver(server, name)}
