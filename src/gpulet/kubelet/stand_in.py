@@ -125,9 +125,12 @@ class StandInKubelet:
                 method.path, method.request.SerializeToString, method.reply.FromString
             )
             async for listing in watch(api.Empty()):
-                self.devices[resource] = list(listing.devices)
-                self._changed.set()
+                self._take_listing(resource, list(listing.devices))
         await self.disconnect(resource)
+
+    def _take_listing(self, resource: str, devices: list[api.Device]) -> None:
+        self.devices[resource] = devices
+        self._changed.set()
 
     async def _allocatable(self, *_: object) -> pods.AllocatableResourcesResponse:
         response = pods.AllocatableResourcesResponse()

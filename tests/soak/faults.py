@@ -1,0 +1,193 @@
+"""What goes wrong. Each fault begins, lasts a while, and is mended as its remedy says."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+
+from msgspec.structs import replace
+
+from gpulet.model.health import Action
+from gpulet.sim.state import Fault
+from tests.soak.disk import filled
+from tests.support import children_of, shared
+
+SHARING = [
+    {},
+    {},
+    shared(2),
+    shared(3),
+    shared(2, rename="half"),
+    shared(2, rules={"renameByDefault": True}),
+    shared(2, name="mig-1g.5gb"),
+    {"resources": {"gpus": [{"pattern": "*A100*", "name": "a100"}]}},
+    {"resources": {"mig": [{"pattern": "1g*", "name": "small"}]}},
+    {"resources": {"exclude": [3]}},
+]
+BAD_CONFIGS = ["sharng: {}", "flags: [", "\0", shared(0), {"flags": {"migStrategy": "both"}}]
+LAYOUTS = [None, None, ["1g.5gb"] * 7, ["3g.20gb"] * 2, ["2g.10gb", "1g.5gb"], ["7g.40gb"], []]
+DRIVERS = ["535.216.03", "550.54.15", "570.133.20", "580.65.06"]
+OPTIONAL_LIBRARIES = ["libnvidia-nvvm.so.4", "libnvcuvid.so.1", "libnvidia-gpucomp.so.V"]
+
+
+def a_while(random):
+    return random.choice([0, 0.1, 1, 3, 6])
+
+
+async def kill_agent(world, random):
+    await world.kill_agent(random.choice([signal.SIGKILL, signal.SIGTERM]), a_while(random) / 2)
+
+
+async def kill_workers(world, random):
+    world.note("kill the agent's children")
+    for pid in children_of(world.agent.pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+async def kill_kubelet(world, random):
+    down, starting = a_while(random) / 2, a_while(random) / 3
+    async with world.locks["kubelet"]:
+        world.note(f"kill the kubelet for {down} s; it then lists no pod for {starting:.2f} s")
+        world.kubelet.knows_its_pods, world.killed_at = False, time.monotonic()
+        await world.kubelet.stop()
+        await asyncio.sleep(down)
+        await world.kubelet.start()
+        await asyncio.sleep(starting)
+        world.kubelet.knows_its_pods = True
+
+
+async def kill_api_server(world, random):
+    seconds = a_while(random)
+    async with world.locks["API server"]:
+        world.note(f"kill the API server for {seconds} s")
+        await asyncio.to_thread(world.api_server.stop)
+        await asyncio.sleep(seconds)
+        world.api_server.start()
+
+
+async def raise_xid(world, random):
+    index, code = random.randrange(len(world.gpus)), random.choice([48, 54, 79, 95])
+    gpu = world.gpus[index]
+
+    def is_stored():
+        return (record := world.stored(gpu)) and f"xid {code}" in record.verdicts
+
+    async with world.locks[gpu]:
+        world.note(f"XID {code} on GPU {index}")
+        await asyncio.to_thread(world.node.raise_xid, gpu, code)
+        await world.until(is_stored, f"XID {code} on GPU {index} to be stored")
+        await _stay_condemned(world, random, gpu, f"XID {code}")
+        world.note(f"mend and clear GPU {index}")
+        await asyncio.to_thread(world.node.clear, gpu)
+        await _insist(world, Action.CLEAR, gpu, lambda record: not record.verdicts)
+
+
+async def disable_gpu(world, random):
+    """Unlike an XID, which the driver and the kernel's log repeat, only the store knows this."""
+    gpu = random.choice(world.gpus)
+    async with world.locks[gpu]:
+        world.note(f"disable GPU {world.gpus.index(gpu)}")
+        await _insist(world, Action.DISABLE, gpu, lambda record: record.disabled)
+        await _stay_condemned(world, random, gpu, "an operator's disable")
+        world.note(f"enable GPU {world.gpus.index(gpu)}")
+        await _insist(world, Action.ENABLE, gpu, lambda record: not record.disabled)
+
+
+async def hang_gpu(world, random):
+    await _silence(world, random, Fault.HANG, random.choice([1, 10]))
+
+
+async def lose_gpu(world, random):
+    await _silence(world, random, random.choice([Fault.LOST, Fault.CRASH]), a_while(random))
+
+
+async def edit_config(world, random):
+    strategy = random.choice(["mixed", "mixed", "single", "none"])
+    config = {"flags": {"migStrategy": strategy}} | random.choice(SHARING)
+    async with world.locks["config"]:
+        world.note(f"config: {config}")
+        world.config = config
+        world.write_config(config)
+
+
+async def break_config(world, random):
+    config, seconds = random.choice(BAD_CONFIGS), a_while(random)
+    async with world.locks["config"]:
+        world.note(f"a bad config for {seconds} s: {config!r}")
+        world.config_was_bad_at = float("inf")
+        world.write_config(config)
+        await asyncio.sleep(seconds)
+        world.write_config(world.config)
+        world.config_was_bad_at = time.monotonic()
+
+
+async def change_mig(world, random):
+    """Behind the agent's back. The driver allows it while a pod's processes are not running."""
+    index, layout = random.randrange(len(world.gpus)), random.choice(LAYOUTS)
+    if random.random() < 0.3:
+        await kill_agent(world, random)
+    async with world.locks["MIG"]:
+        world.note(f"MIG on GPU {index}: {'off' if layout is None else layout}")
+        await asyncio.to_thread(world.node.set_mig, str(index), layout)
+        world.learn_mig_devices()
+
+
+async def swap_driver(world, random):
+    node, stock = world.node, world.node.state().profile.driver
+    version, dropped = random.choice(DRIVERS), random.choice(OPTIONAL_LIBRARIES)
+    libraries = tuple(name for name in stock.libraries if name != dropped)
+    driver = replace(stock, version=version, libraries=libraries)
+    is_removed, seconds = random.random() < 0.5, a_while(random)
+    async with world.locks["driver"]:
+        meanwhile = "no driver" if is_removed else "the old module"
+        world.note(f"driver {version} without {dropped}, after {seconds} s of {meanwhile}")
+        if is_removed:
+            await asyncio.to_thread(node.remove_driver)
+        else:
+            await asyncio.to_thread(node.install_driver, driver, reload_module=False)
+        await asyncio.sleep(seconds)
+        await asyncio.to_thread(node.install_driver, driver)
+
+
+async def fill_disk(world, random):
+    seconds, inodes_too = random.choice([3, 6, 12]), random.random() < 0.5
+    async with world.locks["disk"]:
+        world.note(f"no free {'block or inode' if inodes_too else 'block'} for {seconds} s")
+        with filled(world.rig.state_dir, inodes_too=inodes_too):
+            await asyncio.sleep(seconds)
+
+
+async def _silence(world, random, fault, seconds):
+    gpu = random.choice(world.gpus)
+    async with world.locks[gpu]:
+        world.note(f"GPU {world.gpus.index(gpu)}: {fault} for {seconds} s")
+        await asyncio.to_thread(world.node.inject, gpu, fault)
+        await asyncio.sleep(seconds)
+        await asyncio.to_thread(world.node.clear, gpu)
+
+
+async def _stay_condemned(world, random, gpu, cause):
+    """Through the end of one agent, and the first listings of the next."""
+    await world.until(lambda: gpu not in world.gpus_on_offer(), f"{cause} to reach the kubelet", 5)
+    world.condemned[gpu] = cause
+    await kill_agent(world, random)
+    await asyncio.sleep(3)
+    del world.condemned[gpu]
+
+
+async def _insist(world, action, gpu, is_done):
+    await world.until(
+        lambda: (record := world.stored(gpu)) and is_done(record),
+        f"`gpu {action} {world.gpus.index(gpu)}` to be stored",
+        nudge=lambda: world.command(action, gpu),
+    )
+
+
+FAULTS = [
+    *(kill_agent, kill_workers, kill_kubelet, kill_api_server),
+    *(raise_xid, disable_gpu, hang_gpu, lose_gpu),
+    *(edit_config, edit_config, edit_config, break_config),
+    *(change_mig, change_mig, swap_driver),
+]

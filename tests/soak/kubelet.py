@@ -1,0 +1,70 @@
+"""The stand-in kubelet, with the real one's checkpoint and its slowness to forget."""
+
+import time
+
+import msgspec
+
+from gpulet.kubelet.api import pod_resources_pb2
+from gpulet.kubelet.checkpoint import CHECKPOINT
+from gpulet.kubelet.stand_in import GPU, StandInKubelet
+from gpulet.system.files import write_file
+
+
+class CheckpointingKubelet(StandInKubelet):
+    """It writes the checkpoint after each admission and each listing.
+
+    A finished pod stays in it until an admission, or a List call and then a listing.
+    """
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.on_listing = lambda: None
+        self.registered_at = {}
+        self.last_asked = []
+        self.knows_its_pods = True
+        """Not while it starts, before the API server has told it of them."""
+        self._entries = {}
+
+    async def admit(self, pod, count, resource=GPU):
+        self._forget_finished_pods()
+        self.last_asked = self.healthy(resource)
+        admission = await super().admit(pod, count, resource)
+        self._entries[pod] = {
+            "PodUID": f"uid-{pod}",
+            "ContainerName": "main",
+            "ResourceName": resource,
+            "DeviceIDs": {"-1": admission.device_ids},
+            "AllocResp": admission.reply.SerializeToString(),
+        }
+        self._write_checkpoint()
+        return admission
+
+    async def allocate(self, ids, resource=GPU):
+        self.last_asked = ids
+        return await super().allocate(ids, resource)
+
+    async def _register(self, request, context):
+        self.registered_at[request.resource_name] = time.monotonic()
+        return await super()._register(request, context)
+
+    def _take_listing(self, resource, devices):
+        super()._take_listing(resource, devices)
+        self._write_checkpoint()
+        self.on_listing()
+
+    async def _list_pods(self, *_):
+        if not self.knows_its_pods:
+            return pod_resources_pb2.ListPodResourcesResponse()
+        self._forget_finished_pods()
+        return await super()._list_pods()
+
+    def _forget_finished_pods(self):
+        self._entries = {pod: entry for pod, entry in self._entries.items() if pod in self.pods}
+
+    def _write_checkpoint(self):
+        data = {
+            "PodDeviceEntries": list(self._entries.values()) or None,
+            "RegisteredDevices": {resource: self.healthy(resource) for resource in self.devices},
+        }
+        content = msgspec.json.encode({"Data": data, "Checksum": 0})
+        write_file(self.socket.with_name(CHECKPOINT), content, durable=False)
