@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from gpulet.sim.state import Fault
+from gpulet.store.terms import load_terms
 from tests.support import (
     eventually,
     healthy,
@@ -119,5 +121,23 @@ async def test_a_gpu_stays_withheld_for_a_pod_whose_mig_device_is_gone(rig):
     rig.node.set_mig("1", None)
     await serving_config(rig, "a100-mig", config, {"gpu": 2})
     assert len(rig.kubelet.devices["nvidia.com/gpu"]) == 3
+    del rig.kubelet.pods["pod"]
+    await healthy(rig, 3)
+
+
+async def test_a_pod_keeps_its_claim_on_a_gpu_that_was_lost_when_the_agent_started(rig):
+    config = {"flags": {"migStrategy": "mixed"}}
+    agent = await serving_config(rig, "a100-mig", config, {"gpu": 2, "mig-3g.20gb": 1})
+    await rig.kubelet.admit("pod", 1, "nvidia.com/mig-3g.20gb")
+    terms = await eventually(lambda: load_terms(rig.state_dir))
+    agent.kill()
+    await rig.kubelet.until(lambda: not rig.kubelet.channels)
+    rig.node.inject("1", Fault.LOST)
+    await serving_config(rig, "a100-mig", config, {"gpu": 2})
+    await eventually(lambda: load_terms(rig.state_dir) != terms)
+    rig.node.set_mig("1", None)
+    rig.node.clear("1")
+    await rig.kubelet.until(lambda: len(rig.kubelet.devices["nvidia.com/gpu"]) == 3, 25)
+    assert rig.node.find_gpu("1") not in rig.kubelet.healthy()
     del rig.kubelet.pods["pod"]
     await healthy(rig, 3)

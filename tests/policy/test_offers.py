@@ -55,7 +55,7 @@ def test_under_single_one_partitioned_gpu_does_not_cost_the_whole_ones():
 def test_a_share_is_outdated_when_what_it_stands_for_changes(before, after, is_outdated):
     old, new = plan(gpu(0), **before).offers, plan(gpu(0), **after).offers
     held = locate([Holding("nvidia.com/gpu", "GPU-0::1")], inventory(gpu(0)))
-    ledger = next_ledger(next_ledger((), old, (), ()), new, held, ())
+    ledger = next_ledger(next_ledger((), old, (), ()), new, [each.holding for each in held], ())
     assert bool(outdated(held, new, ledger)) == bool(reshaped_gpus(old, new)) == is_outdated
     assert not outdated(held, new, next_ledger(ledger, new, (), ()))
 

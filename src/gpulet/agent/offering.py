@@ -110,7 +110,9 @@ class Offering:
         inventory, provision = self.snapshot.inventory, self.snapshot.provision
         held = tuple(locate(self.holders.holdings, inventory, self._ledger))
         if provision.mounts:
-            self._ledger = next_ledger(self._ledger, provision.plan.offers, held, self._changing)
+            self._ledger = next_ledger(
+                self._ledger, provision.plan.offers, self.holders.holdings, self._changing
+            )
         problem = "the driver is unavailable" if inventory.driver_problem else provision.problem
         obstacles = Obstacles(
             node=self._handed_over or problem,

@@ -99,11 +99,14 @@ def reshaped_gpus(before: Iterable[Offer], after: Iterable[Offer]) -> set[str]:
 def next_ledger(
     ledger: Iterable[Terms],
     offers: Iterable[Offer],
-    held: Iterable[Held],
+    holdings: Iterable[Holding],
     changing: Collection[str],
 ) -> tuple[Terms, ...]:
-    """Today's terms, except where a pod holds, or may just have been given, earlier ones."""
-    in_use = {(each.holding.resource, _split(each.holding.device_id)[0]) for each in held}
+    """Today's terms, except where a pod holds, or may just have been given, earlier ones.
+
+    A holding counts even while its GPU is out of sight.
+    """
+    in_use = {(each.resource, _split(each.device_id)[0]) for each in holdings}
     entries = {(terms.resource, terms.id): terms for _, terms in _shape(offers).values()}
     for terms in ledger:
         if (terms.resource, terms.id) in in_use or terms.gpu_uuid in changing:
