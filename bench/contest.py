@@ -1,5 +1,6 @@
-"""gpulet and a peer, each beside a stand-in kubelet of its own, on the same stub library."""
+"""gpulet, and perhaps a peer on the same stub library, each with its own stand-in kubelet."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -20,6 +21,7 @@ from gpulet.sim.profile import Profile
 
 LISTING_SECONDS = 30
 LOG_LINES = 10
+KUBELET_AWAY_SECONDS = 0.5
 # NVIDIA's plugin puts its socket in the kubelet's usual folder whatever its flags say. The shell
 # then waits, so that making the mounts is no part of the time that the plugin takes to start.
 IN_PRIVATE_MOUNTS = """
@@ -60,8 +62,7 @@ class Contender:
             if not self._program or error.code() is not grpc.StatusCode.UNAVAILABLE:
                 raise GpuletError(f"{error.details()}\n{self._log_ending()}") from error
         self.crashes += 1
-        await self.stop()
-        await self.start()
+        await self.restart()
         return None
 
     def hang_up(self) -> None:
@@ -69,14 +70,17 @@ class Contender:
             self._client.close()
         self._client = None
 
-    async def stop(self) -> None:
+    async def restart(self) -> float:
         self.hang_up()
         self.rig.agents[-1].terminate()
         await self.rig.kubelet.until(lambda: not self.rig.kubelet.healthy())
         self.rig.agents[-1].wait()
+        return await self.start()
 
-    async def greet_kubelet(self) -> float:
-        """Starts the kubelet, and returns the milliseconds until it has the devices again."""
+    async def restart_kubelet(self) -> float:
+        """The milliseconds from when it listens again until it has the devices."""
+        await self.rig.kubelet.stop()
+        await asyncio.sleep(KUBELET_AWAY_SECONDS)
         await self.rig.kubelet.start()
         return await self._listed(time.perf_counter())
 

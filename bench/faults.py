@@ -1,13 +1,16 @@
 """How soon the kubelet hears of a fault, with everything on."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator
 from functools import partial
 
 from bench.figure import Figure
 from bench.full_node import GPUS, full_node
 from bench.lifecycle import milliseconds_until
+from bench.topologies import nvswitch
 from gpulet.demo.rig import Rig
+from gpulet.model.hardware import MAX_GPUS
 from gpulet.sim.state import Fault
 
 ROUNDS = 3
@@ -26,13 +29,15 @@ def inject(rig: Rig, faults: list[Fault]) -> None:
         rig.node.inject(gpu, fault)
 
 
-async def measure() -> AsyncIterator[Figure]:
-    async with full_node() as (rig, _):
-        samples = [
-            await milliseconds_until(rig, GPUS - 1 - gpu, partial(rig.node.raise_xid, str(gpu), 79))
-            for gpu in range(GPUS)
-        ]
-    yield Figure("fatal XID to kubelet told", samples, "ms", 100)
+async def measure(chance: random.Random) -> AsyncIterator[Figure]:
+    for count, profile in ((GPUS, "h100x8"), (MAX_GPUS, nvswitch(chance, MAX_GPUS))):
+        async with full_node(count, profile=profile) as (rig, _):
+            xids = [partial(rig.node.raise_xid, str(gpu), 79) for gpu in range(GPUS)]
+            samples = [
+                await milliseconds_until(rig, count - 1 - earlier, xid)
+                for earlier, xid in enumerate(xids)
+            ]
+        yield Figure(f"fatal XID to kubelet told, {count} GPUs", samples, "ms", 100)
 
     for name, (faults, target) in SILENT_FAULTS.items():
         async with full_node() as (rig, _):

@@ -13,6 +13,7 @@ from bench.nodes import serving
 from gpulet.demo.rig import Rig
 from gpulet.kubelet.checkpoint import CHECKPOINT
 from gpulet.runtime.nri.stand_in import StandInRuntime
+from gpulet.sim.profile import Profile
 from tests.api_server import ApiServer
 
 GPUS = 8
@@ -38,7 +39,10 @@ def scrape(address: Address) -> bytes:
 
 @contextlib.asynccontextmanager
 async def full_node(
-    pods: int = GPUS, devices_each: int = 1, config: object = None
+    pods: int = GPUS,
+    devices_each: int = 1,
+    config: object = None,
+    profile: str | Profile = "h100x8",
 ) -> AsyncIterator[tuple[Rig, Address]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
@@ -58,7 +62,7 @@ async def full_node(
             "KUBERNETES_SERVICE_HOST": "127.0.0.1",
             "KUBERNETES_SERVICE_PORT": str(server.port),
         }
-        rig = await stack.enter_async_context(serving("h100x8", *flags, config=config, env=env))
+        rig = await stack.enter_async_context(serving(profile, *flags, config=config, env=env))
         runtime = StandInRuntime(rig.folder / NRI_SOCKET)
         await runtime.start()
         stack.callback(runtime.stop)

@@ -1,15 +1,22 @@
 """How soon the kubelet has a true list of devices after something happens."""
 
-import asyncio
+import random
 import time
 from collections.abc import AsyncIterator, Callable
 
+from bench.contest import Contender, contest
 from bench.figure import Figure
-from bench.nodes import serving
+from bench.topologies import nvswitch
 from gpulet.demo.rig import Rig
+from gpulet.model.hardware import MAX_GPUS
 
-ROUNDS = 15
-GPUS = 8
+ROUNDS = 11
+# The targets for a start and for a kubelet's restart, by the number of GPUs.
+TARGETS_MS = {8: (400, 50), MAX_GPUS: (None, None)}
+RESTARTS = {
+    "process start to devices listed": Contender.restart,
+    "kubelet restart to devices listed": Contender.restart_kubelet,
+}
 
 
 async def milliseconds_until(rig: Rig, healthy: int, action: Callable[[], object]) -> float:
@@ -19,21 +26,9 @@ async def milliseconds_until(rig: Rig, healthy: int, action: Callable[[], object
     return (time.perf_counter() - started) * 1000
 
 
-async def measure() -> AsyncIterator[Figure]:
-    async with serving("h100x8") as rig:
-        starts = []
-        for _ in range(ROUNDS):
-            await milliseconds_until(rig, 0, rig.agents[-1].terminate)
-            rig.agents[-1].wait()
-            starts.append(
-                await milliseconds_until(rig, GPUS, lambda: rig.start_agent("--simulate", "h100x8"))
-            )
-        yield Figure("process start to devices listed", starts, "ms", 400)
-
-        restarts = []
-        for _ in range(ROUNDS):
-            await rig.kubelet.stop()
-            await asyncio.sleep(1)  # A real kubelet is away for a while.
-            await rig.kubelet.start()
-            restarts.append(await milliseconds_until(rig, GPUS, lambda: None))
-        yield Figure("kubelet restart to devices listed", restarts, "ms", 50)
+async def measure(chance: random.Random) -> AsyncIterator[Figure]:
+    for count, targets in TARGETS_MS.items():
+        async with contest(nvswitch(chance, count), peer=None) as [agent]:
+            for (name, timed), target in zip(RESTARTS.items(), targets, strict=True):
+                samples = [await timed(agent) for _ in range(ROUNDS)]
+                yield Figure(f"{name}, {count} GPUs", samples, "ms", target)

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from bench.admission import ROUNDS, USUAL, mean_speedup
@@ -11,13 +11,13 @@ from bench.client import free_set
 from bench.contest import Contender, contest
 from bench.figure import Figure
 from bench.footprint import SETTLE_SECONDS, family, resident_mib
+from bench.lifecycle import RESTARTS
+from bench.lifecycle import ROUNDS as RESTART_ROUNDS
 from bench.nodes import time_slicing
 from bench.topologies import nvswitch
 
 # On each node, admissions stop after these seconds, but not before there are the fewest.
 SECONDS, FEWEST_ROUNDS = 4, 5
-STARTS = 15
-KUBELET_AWAY_SECONDS = 0.5
 
 Pair = tuple[float, float]
 
@@ -39,8 +39,9 @@ async def measure(chance: random.Random, peer: Path | None) -> AsyncIterator[Fig
         await asyncio.sleep(SETTLE_SECONDS)
         memory = [sum(map(resident_mib, family(each.rig.agents[-1].pid))) for each in both]
         yield _figure("resident memory at rest", [tuple(memory)], "MiB")
-        yield _figure("process start to devices listed", await _in_turn(both, _start), "ms")
-        yield _figure("kubelet restart to devices listed", await _in_turn(both, _restart), "ms")
+        for name, timed in RESTARTS.items():
+            pairs = [(await timed(both[0]), await timed(both[1])) for _ in range(RESTART_ROUNDS)]
+            yield _figure(name, pairs, "ms")
 
 
 def _figure(name: str, pairs: list[Pair], unit: str) -> Figure:
@@ -61,20 +62,3 @@ async def _admissions(both: list[Contender], chance: random.Random, size: int) -
         if all(answers.values()):
             pairs.append(tuple(answers[each][1] for each in both))
     return pairs
-
-
-async def _in_turn(
-    both: list[Contender], timed: Callable[[Contender], Awaitable[float]]
-) -> list[Pair]:
-    return [(await timed(both[0]), await timed(both[1])) for _ in range(STARTS)]
-
-
-async def _start(contender: Contender) -> float:
-    await contender.stop()
-    return await contender.start()
-
-
-async def _restart(contender: Contender) -> float:
-    await contender.rig.kubelet.stop()
-    await asyncio.sleep(KUBELET_AWAY_SECONDS)
-    return await contender.greet_kubelet()

@@ -55,10 +55,10 @@ def _node(
     gpus = tuple(
         GpuProfile(
             uuid="GPU-" + "-".join(chance.randbytes(size).hex() for size in (4, 2, 2, 2, 6)),
-            model="NVIDIA A100 80GB",
+            model="NVIDIA H100 80GB HBM3",
             minor=index,
             memory_bytes=80 << 30,
-            compute_capability=(8, 0),
+            compute_capability=(9, 0),
             pci_address=f"0000:{index + 1:02x}:00.0",
             numa_node=place[0],
             pcie=tuple(_level(place, other) for other in places),

@@ -1,0 +1,64 @@
+"""The parts of the benchmark whose mistakes would pass for results."""
+
+import itertools
+import random
+import shutil
+
+import pytest
+
+from bench.figure import Figure
+from bench.placement import Pod, arrivals, first_free, replay
+from bench.stub import install_stub
+from bench.topologies import bridged, mesh, nvswitch, pcie
+from gpulet.hardware.machine import Machine, Root
+from gpulet.hardware.monitor import Monitor
+from gpulet.model.hardware import Link
+
+
+def test_a_ratio_is_above_one_where_gpulet_does_better():
+    assert Figure("time", [2], "ms", peer_samples=[8]).ratio == 4
+    assert Figure("score", [8], "%", peer_samples=[2], more_is_better=True).ratio == 4
+    assert Figure("time", [2], "ms").ratio is None
+
+
+def test_a_target_is_a_floor_where_more_is_better():
+    assert Figure("time", [9], "ms", 10).is_met
+    assert not Figure("speed-up", [9], "x", 10, more_is_better=True).is_met
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("draw", [bridged, mesh, nvswitch, pcie])
+async def test_the_stub_library_tells_the_profiles_wiring(draw, tmp_path):
+    profile = draw(random.Random(1), 8)
+    install_stub(profile, tmp_path)
+    machine = Machine(
+        Root(str(tmp_path), str(tmp_path)), proc=tmp_path / "proc", sys=tmp_path / "sys"
+    )
+
+    found = (await Monitor(machine).first_inventory()).gpus
+
+    assert [gpu.uuid for gpu in found] == [gpu.uuid for gpu in profile.gpus]
+    for a, b in itertools.permutations(range(8), 2):
+        drawn = profile.gpus[a]
+        link = Link(drawn.pcie[b], drawn.nvlinks[b], drawn.nvswitch_links)
+        assert found[a].links[found[b].uuid] == link
+
+
+async def test_every_way_of_choosing_is_judged_on_the_same_pods():
+    async def last_free(free, size):
+        return free[-size:]
+
+    chance = random.Random(1)
+    profile, pods = mesh(chance, 8), arrivals(chance, 8)
+    first, last = [await replay(profile, pods, choose) for choose in (first_free, last_free)]
+
+    assert [each.size for each in first] == [each.size for each in last]
+    assert first != last
+
+
+async def test_a_request_with_no_answer_gets_the_best_free_set():
+    async def silence(free, size):
+        return None
+
+    pods = [Pod(4, leaves_at=1), Pod(1, leaves_at=2), Pod(2, leaves_at=9)]
+    assert await replay(mesh(random.Random(1), 8), pods, silence) == [(4, 1), (2, 1)]
