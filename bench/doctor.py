@@ -1,7 +1,6 @@
 """The whole `gpulet doctor` process on a large cluster that is full, with pods waiting."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,12 @@ from bench.large_cluster import PENDING_SHAPES, PODS_PER_NODE, serving_cluster
 
 NODE_COUNTS = (500, 5000)
 TARGET_SECONDS, TARGET_MIB = 20, 300
+# A child's peak memory starts at its parent's, so the parent must be smaller than this process.
+LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
 
 
 def run_doctor(folder: Path, *target: str, findings: int) -> tuple[float, float]:
@@ -21,13 +26,11 @@ def run_doctor(folder: Path, *target: str, findings: int) -> tuple[float, float]
     flags = [f"--kubeconfig={folder}/kubeconfig", f"--kubelet-socket={folder}/none/kubelet.sock"]
     command = [sys.executable, "-m", "gpulet", "doctor", "--json", *flags, *target]
     started = time.perf_counter()
-    with (folder / "report").open("wb") as report:
-        process = subprocess.Popen(command, stdout=report)
-        _, status, usage = os.wait4(process.pid, 0)
-    seconds, process.returncode = time.perf_counter() - started, status
-    found = json.loads((folder / "report").read_text())["findings"]
+    done = subprocess.run([sys.executable, "-c", LAUNCHER, *command], capture_output=True)
+    seconds = time.perf_counter() - started
+    found = json.loads(done.stdout)["findings"]
     assert [each["id"] for each in found] == ["pending-in-use"] * findings, found[:1]
-    return seconds, usage.ru_maxrss / 1024
+    return seconds, int(done.stderr.split()[-1]) / 1024
 
 
 async def measure() -> AsyncIterator[Figure]:
