@@ -59,16 +59,20 @@ def published(kind):
 def create_pod(cluster, name, **source):
     (example,) = (each for each in EXAMPLES if each["kind"] == "Pod")
     spec = example["spec"] | {"terminationGracePeriodSeconds": 1}
-    spec["containers"] = [
-        spec["containers"][0] | {"image": "lab.test/own-libcuda", "imagePullPolicy": "Never"}
-    ]
-    spec["resourceClaims"] = [{"name": "gpu", **source}] if source else spec["resourceClaims"]
+    main = spec["containers"][0] | {"image": "lab.test/own-libcuda", "imagePullPolicy": "Never"}
+    if source:
+        # Kubernetes 1.34 shows a device's health only if the pod calls the claim by its own name.
+        use = {"name": next(iter(source.values()))}
+        spec["resourceClaims"], main["resources"] = [use | source], {"claims": [use]}
+    spec["containers"] = [main]
     return Pod(cluster.create(example | {"metadata": {"name": name}, "spec": spec}))
 
 
 def device_of(pod):
     pod.wait_until_running()
-    name = pod.get()["status"]["resourceClaimStatuses"][0]["resourceClaimName"]
+    content = pod.get()
+    uses = content["status"].get("resourceClaimStatuses") or content["spec"]["resourceClaims"]
+    name = uses[0]["resourceClaimName"]
     (result,) = get_object("resourceclaim", name)["status"]["allocation"]["devices"]["results"]
     return result["device"]
 
@@ -105,10 +109,12 @@ def test_a_pod_sees_exactly_the_gpu_that_its_selector_chose(cluster, agent):
 
 
 def test_an_unhealthy_gpu_stops_being_scheduled(cluster, agent):
-    pod = create_pod(cluster, "trainer")
+    pod = create_pod(cluster, "trainer", resourceClaimName="shared-gpu")
     used = device_of(pod)
     wanted = {
-        name: a["uuid"]["string"] for name, a in published("gpu").items() if a["numaNode"]["int"]
+        name: attributes["uuid"]["string"]
+        for name, attributes in published("gpu").items()
+        if name == used or attributes["numaNode"] == {"int": 1}
     }
     for uuid in wanted.values():
         agent.cli("sim", "xid", uuid, "79")
