@@ -41,7 +41,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (CLEAN.replace("minor: 1", "minor: one"), r"gpus\[0\].minor: Expected int"),
         (CLEAN.replace("minor: 1", "minor: 0"), r"gpus\[1\].minor: 0 is another GPU's"),
         (CLEAN.replace("[0, 12, 0, 0]", "[0]"), r"gpus\[0\].nvlinks: give one entry for each GPU"),
-        (CLEAN.replace('"570.133.20"', '"../../x"'), "driver.version: Expected str matching"),
+        (
+            CLEAN.replace('"570.133.20"', '"../../x"'),
+            r"driver.version: '\.\./\.\./x' is not a valid value; write it as 570\.133\.20",
+        ),
         (CLEAN.replace("formatVersion: 1", "formatVersion: 2"), "formatVersion: 2 is not a valid"),
         (CLEAN + "driver: {}\n", "driver is given twice"),
         (CLEAN.replace("  version", "\tversion"), "line 4: YAML cannot be indented with tabs"),
