@@ -14,13 +14,12 @@ from gpulet.errors import GpuletError
 from gpulet.hardware import vfio
 from gpulet.hardware.machine import Machine
 from gpulet.hardware.monitor import Monitor
-from gpulet.model.cluster import Event, NodeView
+from gpulet.model.cluster import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL, Event, NodeView
 from gpulet.model.hardware import Gpu, Inventory
 from gpulet.model.passthrough import Card
 from gpulet.model.status import PluginState
 from gpulet.policy import passthrough as rules
 from gpulet.policy.deploy_labels import is_opted_out
-from gpulet.policy.passthrough import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL
 from gpulet.store.role import Role, load_role, save_role
 from gpulet.system.tasks import Alarm, off_loop
 

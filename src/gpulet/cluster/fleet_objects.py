@@ -6,7 +6,7 @@ import msgspec
 
 from gpulet.cluster.api import decode
 from gpulet.model.base import Value
-from gpulet.model.cluster import PodName
+from gpulet.model.cluster import WORKLOAD_LABEL, PodName
 from gpulet.model.fleet import (
     ClusterPolicy,
     ConfigMap,
@@ -25,7 +25,7 @@ from gpulet.policy.driver_daemon_set import (
     REVISION_ANNOTATION,
     VERSION_ANNOTATION,
 )
-from gpulet.policy.driver_pools import LOADED_VERSION_LABEL, POOL_LABEL, WORKLOAD_LABEL
+from gpulet.policy.driver_pools import LOADED_VERSION_LABEL, POOL_LABEL
 from gpulet.policy.resources import is_gpu
 
 Content = bytes | msgspec.Raw

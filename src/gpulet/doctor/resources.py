@@ -6,10 +6,10 @@ from collections import Counter
 
 from gpulet.config.quantities import UNIT, amount
 from gpulet.doctor.objects import Amounts, Container, Node, PodSpec
-from gpulet.policy.resources import is_gpu
+from gpulet.policy.resources import GPU_RESOURCE, is_gpu
 
-DOMAIN = "nvidia.com"
-GPU = f"{DOMAIN}/gpu"
+GPU = GPU_RESOURCE
+DOMAIN = GPU.partition("/")[0]
 
 
 def show(resource: str, thousandths: int) -> str:

@@ -6,6 +6,7 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpulet.policy.resources import GPU_RESOURCE
 from gpulet.system.files import list_if_present
 from gpulet.system.sockets import is_listening
 
@@ -80,7 +81,7 @@ def _serves(name: str, resource: str) -> bool:
     return (
         name.startswith(_prefix(resource))
         or name == f"nvidia-{resource.rpartition('/')[2]}.sock"
-        or (resource == "nvidia.com/gpu" and GPU_RESOURCE_SOCKET.fullmatch(name) is not None)
+        or (resource == GPU_RESOURCE and GPU_RESOURCE_SOCKET.fullmatch(name) is not None)
     )
 
 

@@ -7,6 +7,9 @@ from gpulet.model.base import Value
 # Marks a condition as gpulet's whatever its type, as the kubelet's reasons start with Kubelet.
 OWN_REASON_PREFIX = "Gpulet"
 GKE_CONDITION = "XidCriticalError"
+# Whom a node's GPUs are for, and the label's values.
+WORKLOAD_LABEL = "nvidia.com/gpu.workload.config"
+CONTAINER, PASSTHROUGH, VGPU = "container", "vm-passthrough", "vm-vgpu"
 
 
 class NodeView(Value, frozen=True):

@@ -9,12 +9,13 @@ from gpulet.cluster.fleet_objects import Object, workload_of
 from gpulet.cluster.listing import items
 from gpulet.cluster.pods import evict
 from gpulet.errors import InputError
+from gpulet.model.cluster import VGPU, WORKLOAD_LABEL
 from gpulet.model.fleet import GpuNode, NodeChange, Workload
 from gpulet.operator.drivers import Drivers
 from gpulet.operator.intent import Intent
 from gpulet.operator.view import Release, View
 from gpulet.policy.cluster_policy_fields import NO_VGPU
-from gpulet.policy.driver_pools import WORKLOAD_LABEL, takes_driver
+from gpulet.policy.driver_pools import takes_driver
 from gpulet.policy.node_upkeep import upkeep
 from gpulet.policy.rollout import Mark, Marks, Tally, marks_of
 from gpulet.policy.upgrade import FAILURE_ANNOTATION, NEEDS_WORKLOADS, STATE_LABEL, Case
@@ -102,7 +103,7 @@ class Nodes:
             return
         refusal: Marks = {}
         pool, excluded = None, bool(drivers) and not takes_driver(node, intent.default_workload)
-        if intent.default_workload and node.labels.get(WORKLOAD_LABEL) == "vm-vgpu":
+        if intent.default_workload and node.labels.get(WORKLOAD_LABEL) == VGPU:
             refusal[Mark.REFUSED] = f"vm-vgpu: {NO_VGPU}"
         if drivers and not excluded:
             try:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpulet.errors import InputError
+from gpulet.model.cluster import PASSTHROUGH, VGPU, WORKLOAD_LABEL
 from gpulet.model.cluster_policy import Driver
 from gpulet.model.fleet import GpuNode, Pool
 from gpulet.policy.deploy_labels import DRIVER_LABEL, OPERANDS_LABEL
@@ -15,7 +16,6 @@ from gpulet.policy.deploy_labels import DRIVER_LABEL, OPERANDS_LABEL
 POOL_LABEL = "gpulet.io/driver-pool"
 VERSION_LABEL = "gpulet.io/driver-version"
 OS_LABEL = "gpulet.io/driver-os"
-WORKLOAD_LABEL = "nvidia.com/gpu.workload.config"
 LOADED_VERSION_LABEL = "nvidia.com/cuda.driver-version.full"
 PRE_INSTALLED = "pre-installed"
 # The end of a driver image's tag, by the Node's osImage. The first match counts.
@@ -50,7 +50,7 @@ def takes_driver(node: GpuNode, default_workload: str | None) -> bool:
     return (
         (labels.get(DRIVER_LABEL) or first_driver_label(node)) == "true"
         and labels.get(OPERANDS_LABEL) != "false"
-        and workload not in ("vm-passthrough", "vm-vgpu")
+        and workload not in (PASSTHROUGH, VGPU)
     )
 
 

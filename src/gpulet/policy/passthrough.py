@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from gpulet.config.sections import VENDOR_PREFIX
 from gpulet.config.settings import Settings
 from gpulet.errors import suggest
+from gpulet.model.cluster import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL
 from gpulet.model.hardware import Gpu
 from gpulet.model.offers import Delivery, Device, Holding, Offer
 from gpulet.model.passthrough import Card
 from gpulet.policy.selectors import PCI_ADDRESS, selects
 
-WORKLOAD_LABEL = "nvidia.com/gpu.workload.config"
-CONTAINER, PASSTHROUGH, VGPU = "container", "vm-passthrough", "vm-vgpu"
 RESOURCE_NAME = re.compile(r"[A-Z0-9](\w{0,61}[A-Z0-9])?")
 NO_IOMMU = (
     "it is in no IOMMU group; turn on VT-d or AMD-Vi in the firmware, "

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gpulet.config.sections import Rename, resource_name
+from gpulet.config.sections import VENDOR_PREFIX, Rename, resource_name
 from gpulet.config.settings import Settings
 from gpulet.model.hardware import Gpu, Inventory, MigDevice, Platform
 from gpulet.model.offers import Device
@@ -33,7 +33,7 @@ class Listing:
 
 @functools.lru_cache(maxsize=4096)
 def is_gpu(resource: str) -> bool:
-    return resource.startswith("nvidia.com/") and not NETWORK_DEVICES.search(resource)
+    return resource.startswith(VENDOR_PREFIX) and not NETWORK_DEVICES.search(resource)
 
 
 def list_devices(inventory: Inventory, settings: Settings) -> Listing:
@@ -120,7 +120,7 @@ def _whole_gpu(gpu: Gpu, settings: Settings) -> Device:
 
 
 def _mig_device(gpu: Gpu, device: MigDevice, settings: Settings) -> Device:
-    mixed = f"nvidia.com/mig-{profile_in_names(device.profile)}"
+    mixed = f"{VENDOR_PREFIX}mig-{profile_in_names(device.profile)}"
     default = mixed if settings.mig_strategy == "mixed" else GPU_RESOURCE
     return Device(
         id=gke_id(gpu, device) if settings.gke else device.uuid,

@@ -14,9 +14,9 @@ from gpulet.doctor.resources import GPU, gpu_counts, gpus_offered
 from gpulet.doctor.stack import PLUGINS, Role
 from gpulet.doctor.wording import as_json, some
 from gpulet.errors import suggest
+from gpulet.model import mig
 from gpulet.model.findings import Finding
 
-MIG_LABEL = "nvidia.com/mig.config"
 NVIDIA_CLASS = "nvidia"
 
 
@@ -148,8 +148,8 @@ def _offers_whole_gpus(node: Node) -> bool:
 
 def mig_manager(node: Node, evidence: Evidence) -> Iterator[Finding]:
     labels = node.metadata.labels
-    if labels.get(f"{MIG_LABEL}.state") == "failed":
-        lines = [f"{MIG_LABEL} is {labels.get(MIG_LABEL)}, and its state is failed"]
+    if labels.get(mig.STATE_LABEL) == "failed":
+        lines = [f"{mig.CONFIG_LABEL} is {labels.get(mig.CONFIG_LABEL)}, and its state is failed"]
         remedy = (
             "Stop the node's GPU pods, check that the layout suits the model, and label it anew."
         )

@@ -18,9 +18,9 @@ from gpulet.kubelet.pod_resources import healthy_ids, list_holdings
 from gpulet.kubelet.replies import read_replies
 from gpulet.model.health import Observation
 from gpulet.model.usage import Usage
+from gpulet.policy.resources import GPU_RESOURCE
 
 TIMING = Timing(open_deadline=30)
-GPU_RESOURCE = "nvidia.com/gpu"
 
 
 async def ask(settings: Settings, machine: Machine) -> Answers:

@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 
 from gpulet.doctor.node.evidence import Admission, Answers, KubeletEvidence
-from gpulet.doctor.node.gather.asking import GPU_RESOURCE
 from gpulet.doctor.node.gather.host import AS_ROOT, Host
 from gpulet.hardware import kernel
 from gpulet.kubelet.neighbours import Neighbours, look_around
 from gpulet.kubelet.pod_logs import CONTAINER_LOGS, container_ids
 from gpulet.kubelet.replies import StoredReply, read_replies
 from gpulet.model.cluster import PodName
+from gpulet.policy.resources import GPU_RESOURCE
 from gpulet.system.files import list_if_present
 from gpulet.system.sockets import is_listening
 
