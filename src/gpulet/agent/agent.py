@@ -51,7 +51,7 @@ class Agent:
             on_refusal=lambda message: self._report.record(Event("InvalidConfig", message)),
         )
         settings = self._config.settings
-        state_dir = Path(settings.state_dir).absolute()
+        state_dir = settings.state_path
         sockets = KubeletSockets(
             Path(settings.kubelet_socket).absolute(),
             Path(settings.pod_resources_socket).absolute(),

@@ -38,7 +38,7 @@ class ConfigSource:
         self._alarm = Alarm()
         self._node_seen = asyncio.Event()
         self._base = self.settings = given.alone()
-        self._state_dir = Path(self._base.state_dir)
+        self._state_dir = self._base.state_path
         self._label: str | None = None
         self._revision: object = None
         self.status = ConfigStatus(loaded=False)

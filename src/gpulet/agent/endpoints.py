@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from pathlib import Path
 
 import msgspec
 
@@ -53,7 +52,7 @@ class Endpoints:
                 group.create_task(http.serve_tcp(self._host, port, routes, self._access))
 
     async def serve_control(self) -> None:
-        path = control_socket(Path(self._snapshot().settings.state_dir).absolute())
+        path = control_socket(self._snapshot().settings.state_path)
         routes: http.Routes = {
             "GET /status": self._full_status,
             "POST /gpu": lambda body: _answer(self._gpu_command(body)),

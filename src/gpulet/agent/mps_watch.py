@@ -1,7 +1,6 @@
 """Tells `gpulet mps` what to run, and finds out which GPUs its daemons serve."""
 
 import contextlib
-from pathlib import Path
 
 from gpulet.agent.machine import real_host
 from gpulet.agent.provisioner import Situation
@@ -16,7 +15,7 @@ async def hand_over(situation: Situation, plan: MpsPlan) -> None:
     """On GKE the daemon is the node's own. A plan that cannot be written shows as a daemon down."""
     if not situation.settings.gke:
         with contextlib.suppress(OSError):
-            await off_loop(lambda: write_plan(Path(situation.settings.state_dir), plan))
+            await off_loop(lambda: write_plan(situation.settings.state_path, plan))
 
 
 async def mps_problems(situation: Situation, plan: MpsPlan) -> dict[str, str | None]:

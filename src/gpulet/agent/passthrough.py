@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -44,7 +43,7 @@ class Passthrough:
     ) -> None:
         self._config, self._offering, self._monitor = config, offering, monitor
         self._report, self._on_takeover = report, on_takeover
-        self._state_dir = Path(config.settings.state_dir).absolute()
+        self._state_dir = config.settings.state_path
         self._stored = load_role(self._state_dir)
         self._role = self._stored or Role(1)
         self._label = self._role.label

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from gpulet.agent.health_keeper import FRESH_PROBE_SECONDS, HealthKeeper
 from gpulet.agent.node_report import NodeReport
@@ -40,7 +39,7 @@ class Validator:
     ) -> None:
         self._offering, self._health, self._monitor = offering, health, monitor
         self._report, self._on_change = report, on_change
-        self._state_dir = Path(offering.snapshot.settings.state_dir).absolute()
+        self._state_dir = offering.snapshot.settings.state_path
         self._alarm = Alarm()
         self._standings: list[Standing] = []
         self._checking: Device | None = None

@@ -1,7 +1,6 @@
 import asyncio
 import os
 from argparse import Namespace
-from pathlib import Path
 
 from gpulet.agent.agent import Agent
 from gpulet.agent.control import control_socket
@@ -14,7 +13,7 @@ from gpulet.system.sockets import check_socket_path
 
 def run(call: Namespace) -> int:
     given = given_in(call)
-    state_dir = Path(given.alone().state_dir).absolute()
+    state_dir = given.alone().state_path
     check_socket_path(control_socket(state_dir), "--state-dir")
     try:
         make_folder(state_dir)

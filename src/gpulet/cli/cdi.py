@@ -16,7 +16,7 @@ from gpulet.wrapper.discovery import discover, omissions
 def generate(call: Namespace) -> int:
     as_yaml = _wants_yaml(call)
     settings = settings_of(call)
-    state_dir = Path(settings.state_dir).absolute()
+    state_dir = settings.state_path
     inventory, mounts = discover(machine_for(settings, state_dir), state_dir)
     devices = toolkit_devices(inventory)
     nodes = () if call.no_additional_gids else (mounts.driver + devices["all"]).nodes

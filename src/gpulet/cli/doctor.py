@@ -89,7 +89,7 @@ def _kubectl_flags(call: Namespace) -> tuple[str, ...]:
 
 def _agent_status(settings: Settings) -> Status | None:
     with contextlib.suppress(GpuletError):
-        return fetch_status(Path(settings.state_dir)) if sys.platform == "linux" else None
+        return fetch_status(settings.state_path) if sys.platform == "linux" else None
     return None
 
 

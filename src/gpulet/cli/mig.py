@@ -57,7 +57,7 @@ def _run(call: Namespace, *, is_for_real: bool) -> MigStatus:
     given = given_in(call)
     config_file = given.alone().config_file
     settings = given.with_file(Path(config_file) if config_file else None)
-    state_dir = Path(settings.state_dir).absolute()
+    state_dir = settings.state_path
     configs = _read_configs(call.file)
     if call.file and call.name not in configs:
         raise InputError(f"{call.file} has no config {call.name!r}; {suggest(call.name, configs)}")

@@ -1,5 +1,4 @@
 from argparse import Namespace
-from pathlib import Path
 
 from gpulet.cli.parser import settings_of
 from gpulet.hardware.machine import real_machine
@@ -9,7 +8,7 @@ from gpulet.system.logs import log_to_stderr
 
 def run(call: Namespace) -> int:
     settings = settings_of(call)
-    state_dir = Path(settings.state_dir).absolute()
+    state_dir = settings.state_path
     if settings.simulate is None:
         machine = real_machine(settings)
     else:

@@ -1,5 +1,4 @@
 from argparse import Namespace
-from pathlib import Path
 
 import msgspec
 
@@ -20,7 +19,7 @@ SIGNAL_WORDS = {"true": True, "false": False, "none": None}
 
 
 def _node(call: Namespace) -> SimulatedNode:
-    return SimulatedNode(Path(settings_of(call).state_dir))
+    return SimulatedNode(settings_of(call).state_path)
 
 
 def profiles(call: Namespace) -> int:

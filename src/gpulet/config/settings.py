@@ -1,6 +1,7 @@
 """Every setting of the agent, declared once: its type, default, help, config key and names."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from gpulet import DEFAULT_STATE_DIR
@@ -210,6 +211,10 @@ class Settings:
     """The one MIG profile that every GPU must have."""
     notes: tuple[str, ...] = ()
     """What was given but has no effect, and why."""
+
+    @property
+    def state_path(self) -> Path:
+        return Path(self.state_dir).absolute()
 
 
 SETTINGS = options_of(Settings)

@@ -42,7 +42,7 @@ def _machine(settings: Settings, status: Status | None) -> Iterator[Machine]:
     from gpulet.sim.catalogue import load_profile
     from gpulet.sim.node import SimulatedNode
 
-    running = SimulatedNode(Path(settings.state_dir))
+    running = SimulatedNode(settings.state_path)
     root = status.driver.root if status and status.driver else None
     may_simulate = settings.simulate or (status and root in (None, str(running.root)))
     if may_simulate and os.path.isdir(running.root):

@@ -1,7 +1,6 @@
 """Reads what there is to know on a node, and changes nothing."""
 
 import socket
-from pathlib import Path
 
 from gpulet.config.settings import Settings
 from gpulet.doctor.node.evidence import Answers, Evidence
@@ -36,7 +35,7 @@ def gather(
         )
         culprits = {each for each, process in found if not is_mps_server(machine, process.pid)}
         leaks = tuple(each.as_leak(host.pod_names.get(each.pod_uid)) for each in sorted(culprits))
-    role = None if plugin else load_role(Path(settings.state_dir))  # It may outlive gpulet.
+    role = None if plugin else load_role(settings.state_path)  # It may outlive gpulet.
     return Evidence(
         node_name=settings.node_name or socket.gethostname(),
         status=status,

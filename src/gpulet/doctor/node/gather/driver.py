@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-from pathlib import Path
 
 from gpulet.doctor.node.evidence import Card, DriverEvidence
 from gpulet.doctor.node.gather.host import AS_ROOT, Host
@@ -144,7 +143,7 @@ def _denial(host: Host) -> str | None:
 def _first_seen_at(host: Host) -> float | None:
     """The agent replaces this link when the driver changes, and at no other time."""
     try:
-        link = DriverLinks(Path(host.settings.state_dir)).folder / "lib" / NVML
+        link = DriverLinks(host.settings.state_path).folder / "lib" / NVML
         return int(link.lstat().st_mtime)
     except OSError:
         return None
