@@ -1,7 +1,7 @@
-import sys
 from argparse import Namespace
 from pathlib import Path
 
+from gpulet.cli.output import print_note
 from gpulet.cli.parser import settings_of
 from gpulet.errors import InputError
 from gpulet.machines import machine_for
@@ -9,7 +9,6 @@ from gpulet.policy.cdi_devices import TOOLKIT_KIND, toolkit_devices
 from gpulet.runtime.cdi import render_spec
 from gpulet.runtime.oci import groups_to_open
 from gpulet.system.files import write_file
-from gpulet.system.logs import printable
 from gpulet.wrapper.discovery import discover, omissions
 
 
@@ -26,13 +25,13 @@ def generate(call: Namespace) -> int:
             write_file(Path(call.output), spec)
         except OSError as error:
             raise InputError(f"cannot write {call.output}: {error.strerror}") from error
-        _tell(
+        print_note(
             f"wrote {call.output}; run this again after a reboot, a driver change or a MIG change"
         )
     else:
         print(spec.decode(), end="")
     for omission in omissions(inventory):
-        _tell(omission)
+        print_note(omission)
     return 1 if omissions(inventory) else 0
 
 
@@ -45,7 +44,3 @@ def _wants_yaml(call: Namespace) -> bool:
             f"--output {call.output}: engines go by the extension; use {' or '.join(allowed)}"
         )
     return suffix == ".yaml"
-
-
-def _tell(message: str) -> None:
-    print(printable(f"gpulet: {message}"), file=sys.stderr)

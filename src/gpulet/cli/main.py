@@ -32,7 +32,7 @@ def main() -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    from gpulet.system.logs import printable
+    from gpulet.cli.output import print_note
 
-    print(f"gpulet: {printable(message)}", file=sys.stderr)
+    print_note(message)
     return status

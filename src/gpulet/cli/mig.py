@@ -2,7 +2,6 @@ import asyncio
 import contextlib
 import functools
 import socket
-import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 from gpulet.agent.control import MigCommand, control_socket, send_mig_command
 from gpulet.agent.holders import Holders
 from gpulet.agent.mig_work import Work
-from gpulet.cli.output import print_line, to_json
+from gpulet.cli.output import print_line, print_note, to_json
 from gpulet.cli.parser import given_in
 from gpulet.config.mig_parted import Configs, read_mig_parted
 from gpulet.config.settings import Settings
@@ -23,9 +22,9 @@ from gpulet.hardware.mig_rival import find_rival, rival_text
 from gpulet.hardware.monitor import Monitor
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.machines import machine_for
+from gpulet.model.hardware import NO_GPU_ANSWERED
 from gpulet.model.mig import MigPlan, MigStatus, Progress
 from gpulet.policy.mig.plan import Goal, describe, find_users, plan_mig
-from gpulet.system.logs import printable
 
 ASKING_SECONDS = 0.2
 
@@ -90,7 +89,7 @@ def _ask(state_dir: Path, command: MigCommand) -> MigStatus:
     first_plan, told = status.plan, None
     while command.apply and status.state is Progress.PENDING:
         if status.reason and status.reason != told:
-            print(printable(f"gpulet: {(told := status.reason)}"), file=sys.stderr)
+            print_note(told := status.reason)
         time.sleep(ASKING_SECONDS)
         status = send_mig_command(state_dir, command)
     return replace(status, plan=first_plan)
@@ -104,7 +103,7 @@ async def _alone(goal: Goal, settings: Settings, machine: Machine, is_for_real: 
     async with contextlib.aclosing(monitor.observations()) as observations:
         inventory = (await anext(observations)).inventory
         if inventory.driver_problem or not inventory.gpus:
-            raise GpuletError(inventory.driver_problem or "no GPU answered; check `nvidia-smi`")
+            raise GpuletError(inventory.driver_problem or NO_GPU_ANSWERED)
         inventory = await monitor.refresh()
         await holders.refresh()
         users = find_users(inventory, holders.holdings, await monitor.read_usage(()))

@@ -1,5 +1,6 @@
-"""Tables and JSON on standard output."""
+"""What commands print: lines, tables and JSON."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,11 @@ def to_json(value: object) -> str:
 
 def print_line(text: str) -> None:
     print(printable(text))
+
+
+def print_note(text: str) -> None:
+    """On standard error, so that it stays out of what a script reads."""
+    print(f"gpulet: {printable(text)}", file=sys.stderr)
 
 
 def styled(text: str, style: str = "") -> "Text":

@@ -1,17 +1,16 @@
 import asyncio
-import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from gpulet.cli.output import to_json
+from gpulet.cli.output import print_note, to_json
 from gpulet.cli.parser import settings_of
 from gpulet.errors import GpuletError, InputError
 from gpulet.hardware.monitor import Monitor
 from gpulet.machines import machine_for
+from gpulet.model.hardware import NO_GPU_ANSWERED
 from gpulet.sim.catalogue import to_yaml
 from gpulet.sim.snapshot import profile_of
-from gpulet.system.logs import printable
 
 
 def run(call: Namespace) -> int:
@@ -19,9 +18,9 @@ def run(call: Namespace) -> int:
         machine = machine_for(settings_of(call), Path(scratch))
         inventory = asyncio.run(Monitor(machine).first_inventory())
     for index, reason in inventory.unidentified.items():
-        print(printable(f"gpulet: GPU {index} is left out: {reason}"), file=sys.stderr)
+        print_note(f"GPU {index} is left out: {reason}")
     if inventory.driver is None or not inventory.gpus:
-        raise GpuletError(inventory.driver_problem or "no GPU answered; check `nvidia-smi`")
+        raise GpuletError(inventory.driver_problem or NO_GPU_ANSWERED)
     profile = profile_of(inventory.driver, list(inventory.gpus), inventory.vgpu)
     text = to_json(profile) if call.json else to_yaml(profile)
     if call.file:

@@ -7,13 +7,12 @@ from typing import NoReturn
 import msgspec
 
 from gpulet.agent.control import fetch_status
-from gpulet.cli.output import print_line, print_table, styled, to_json
+from gpulet.cli.output import print_line, print_note, print_table, styled, to_json
 from gpulet.cli.parser import settings_of
 from gpulet.errors import GpuletError
 from gpulet.model.hardware import Link
 from gpulet.model.offers import Holding
 from gpulet.model.status import DeviceStatus, GpuStatus, Status
-from gpulet.system.logs import printable
 
 WATCH_SECONDS = 2
 CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -42,7 +41,7 @@ def _watch(state_dir: Path, *, as_json: bool) -> NoReturn:
         try:
             status = fetch_status(state_dir)
         except GpuletError as error:
-            print(printable(f"gpulet: {error}"), file=sys.stderr)
+            print_note(str(error))
         else:
             if as_json:
                 print(msgspec.json.encode(status).decode())

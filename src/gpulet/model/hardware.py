@@ -6,6 +6,7 @@ from gpulet.model.base import Value
 from gpulet.model.edits import DeviceNode
 
 MAX_GPUS = 64
+NO_GPU_ANSWERED = "no GPU answered; check `nvidia-smi`"
 
 
 class Platform(enum.StrEnum):

@@ -6,7 +6,7 @@ from pathlib import Path
 from gpulet.errors import GpuletError
 from gpulet.hardware.machine import Machine
 from gpulet.hardware.monitor import Monitor
-from gpulet.model.hardware import Inventory
+from gpulet.model.hardware import NO_GPU_ANSWERED, Inventory
 from gpulet.policy.driver_mounts import DriverMounts, plan_driver_mounts
 from gpulet.store.driver_links import DriverLinks
 from gpulet.store.toolkit import toolkit_folder
@@ -16,7 +16,7 @@ def discover(machine: Machine, state_dir: Path) -> tuple[Inventory, DriverMounts
     inventory = asyncio.run(Monitor(machine, repair=True).first_inventory())
     if inventory.driver is None or not inventory.gpus:
         cause = inventory.driver_problem or next(iter(omissions(inventory)), None)
-        raise GpuletError(cause or "no GPU answered; check `nvidia-smi`")
+        raise GpuletError(cause or NO_GPU_ANSWERED)
     links = DriverLinks(toolkit_folder(state_dir))
     mounts = plan_driver_mounts(inventory.driver, str(links.folder))
     try:
