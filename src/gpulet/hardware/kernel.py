@@ -22,22 +22,27 @@ def bound_addresses(machine: Machine) -> list[str]:
     return list_if_present(machine.proc / "driver/nvidia/gpus")
 
 
+def gpu_information(machine: Machine, address: str) -> str:
+    """Lines of `Name: value`. Empty for a GPU that the module does not have."""
+    return read_if_present(machine.proc / "driver/nvidia/gpus" / address / "information") or ""
+
+
 def character_majors(machine: Machine) -> dict[str, int]:
     text = (read_if_present(machine.proc / "devices") or "").partition("Block devices:")[0]
     return {name: int(major) for major, name in re.findall(r"^ *(\d+) (\S+)$", text, re.MULTILINE)}
 
 
 def numa_node(machine: Machine, address: str) -> int | None:
-    text = (read_if_present(machine.sys / "bus/pci/devices" / address / "numa_node") or "").strip()
+    text = (read_if_present(machine.pci_devices / address / "numa_node") or "").strip()
     return int(text) if text.isdecimal() else None
 
 
 def pcie_root(machine: Machine, address: str) -> str | None:
-    path = os.path.realpath(machine.sys / "bus/pci/devices" / address)
+    path = os.path.realpath(machine.pci_devices / address)
     found = re.search(r"/devices/(pci[0-9a-f]{4,8}:[0-9a-f]{2})/", path)
     return found[1] if found else None
 
 
 def drm_names(machine: Machine, address: str) -> list[str]:
-    names = list_if_present(f"{machine.sys}/bus/pci/devices/{address}/drm")
+    names = list_if_present(machine.pci_devices / address / "drm")
     return [name for name in names if re.fullmatch(r"(card|renderD)\d+", name)]

@@ -78,6 +78,11 @@ class Machine:
     discovery: str = "auto"
     """The kind of driver to look for: auto, nvml, tegra or vfio."""
 
+    @property
+    def pci_devices(self) -> Path:
+        """Has a folder for each address."""
+        return self.sys / "bus/pci/devices"
+
     def seen(self, host_path: str) -> str | None:
         """Where the agent sees a file of the host. `None` if there is no such file."""
         paths = (

@@ -19,6 +19,10 @@ VGPU_SIGNATURE = b"VF"
 HOST_DRIVER_RECORD, HOST_DRIVER_TEXT_BYTES = 0, 10
 
 
+def is_gpu_class(code: int | None) -> bool:
+    return code is not None and code >> 16 == DISPLAY_BASE_CLASS
+
+
 @dataclass(frozen=True)
 class Bus:
     classes: dict[str, int | None]
@@ -27,14 +31,14 @@ class Bus:
 
     @property
     def has_gpu(self) -> bool:
-        return any(code and code >> 16 == DISPLAY_BASE_CLASS for code in self.classes.values())
+        return any(map(is_gpu_class, self.classes.values()))
 
 
 class BusScan:
     """Reads the devices again only when one has come or gone."""
 
     def __init__(self, machine: Machine) -> None:
-        self._folder = machine.sys / "bus/pci/devices"
+        self._folder = machine.pci_devices
         self._bus = Remembered[Bus]()
 
     def current(self) -> Bus:

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpulet.errors import GpuletError
 from gpulet.hardware import kernel
 from gpulet.hardware.machine import Machine
-from gpulet.hardware.pci import DISPLAY_BASE_CLASS, NVIDIA_VENDOR, read_hex
+from gpulet.hardware.pci import NVIDIA_VENDOR, is_gpu_class, read_hex
 from gpulet.hardware.pci_names import device_name
 from gpulet.model.edits import DeviceNode
 from gpulet.model.passthrough import Card, is_vfio
@@ -36,7 +36,7 @@ def write_attribute(path: Path, text: str) -> None:
 def read_cards(machine: Machine) -> list[Card]:
     functions = [
         address
-        for address in list_if_present(machine.sys / "bus/pci/devices")
+        for address in list_if_present(machine.pci_devices)
         if read_hex(_folder(machine, address) / "vendor") == NVIDIA_VENDOR
         and not (_folder(machine, address) / "physfn").exists()  # That is a vGPU.
     ]
@@ -137,8 +137,8 @@ def _nodes(
 
 def _nvidia_node(machine: Machine, card: Card) -> str:
     """A pattern, which is for any GPU's if the driver does not tell."""
-    facts = read_if_present(machine.proc / "driver/nvidia/gpus" / card.address / "information")
-    minor = re.search(r"^Device Minor:\s*(\d+)", facts or "", re.MULTILINE)
+    facts = kernel.gpu_information(machine, card.address)
+    minor = re.search(r"^Device Minor:\s*(\d+)", facts, re.MULTILINE)
     return "/dev/nvidia" + (minor[1] if minor else r"\d+")
 
 
@@ -156,11 +156,11 @@ def _users(machine: Machine) -> dict[str, str]:
 
 
 def _folder(machine: Machine, address: str) -> Path:
-    return machine.sys / "bus/pci/devices" / address
+    return machine.pci_devices / address
 
 
 def _is_gpu(machine: Machine, address: str) -> bool:
-    return (read_hex(_folder(machine, address) / "class") or 0) >> 16 == DISPLAY_BASE_CLASS
+    return is_gpu_class(read_hex(_folder(machine, address) / "class"))
 
 
 def _driver(machine: Machine, address: str) -> str | None:

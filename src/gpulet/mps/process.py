@@ -6,7 +6,7 @@ import signal
 import time
 
 from gpulet.model.base import Value
-from gpulet.system.files import read_if_present
+from gpulet.system.files import read_if_present, state_and_start
 
 
 class Process(Value, frozen=True):
@@ -37,8 +37,8 @@ def find_process(pid: int) -> Process | None:
 
 def _look_up(pid: int) -> tuple[Process | None, bool]:
     """The process with this ID, and whether it has yet to exit."""
-    if not (stat := read_if_present(f"/proc/{pid}/stat")):
+    if not (found := state_and_start(read_if_present(f"/proc/{pid}/stat"))):
         return None, False
-    fields = stat.rpartition(")")[2].split()
+    state, ticks = found
     boot_id = read_if_present("/proc/sys/kernel/random/boot_id")
-    return Process(pid, int(fields[19]), boot_id), fields[0] not in "ZX"
+    return Process(pid, ticks, boot_id), state not in "ZX"

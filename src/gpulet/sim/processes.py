@@ -3,15 +3,15 @@
 import os
 
 from gpulet.sim.state import NodeState, SimulatedProcess
-from gpulet.system.files import read_if_present
+from gpulet.system.files import read_if_present, state_and_start
 
 CONTAINER_ID_DIGITS = 64
 
 
 def start_time(pid: int) -> int | None:
     """Tells a real process from a later one with its PID. `None` if it is not running."""
-    fields = (read_if_present(f"/proc/{pid}/stat") or "").rpartition(")")[2].split()
-    return int(fields[19]) if fields and fields[0] != "Z" else None
+    state, ticks = state_and_start(read_if_present(f"/proc/{pid}/stat")) or ("Z", None)
+    return None if state == "Z" else ticks
 
 
 def running(state: NodeState, uuid: str) -> list[SimulatedProcess]:

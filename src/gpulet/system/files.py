@@ -1,9 +1,11 @@
-"""Atomic file operations: a reader sees the old content or the new, never a part."""
+"""Reads files that may be missing, and writes them so that no reader sees a part."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+START_FIELD = 19
 
 
 def make_folder(path: Path) -> None:
@@ -57,6 +59,12 @@ def read_if_present(path: str | Path) -> str | None:
             return file.read()
     except OSError:
         return None
+
+
+def state_and_start(stat: str | None) -> tuple[str, int] | None:
+    """A process's state, and its start in ticks since the boot, from /proc/PID/stat's text."""
+    fields = (stat or "").rpartition(")")[2].split()  # Its name may hold spaces and brackets.
+    return (fields[0], int(fields[START_FIELD])) if len(fields) > START_FIELD else None
 
 
 def list_if_present(path: str | Path) -> list[str]:

@@ -12,7 +12,7 @@ from gpulet.hardware.driver.installation import NVML, Installation
 from gpulet.hardware.driver.search import find_driver
 from gpulet.hardware.kernel_log import LOG_PATH, MAX_RECORD_BYTES
 from gpulet.hardware.machine import DriverUnavailable, Machine
-from gpulet.hardware.pci import DISPLAY_BASE_CLASS, BusScan
+from gpulet.hardware.pci import BusScan, is_gpu_class
 from gpulet.hardware.symbols import exported
 from gpulet.model.hardware import Inventory, Platform
 from gpulet.model.health import Observation
@@ -82,10 +82,10 @@ def _has_node(machine: Machine, installation: Installation, path: str) -> bool:
 def _cards(machine: Machine) -> tuple[Card, ...]:
     cards = []
     for address, code in BusScan(machine).current().classes.items():
-        if code and code >> 16 == DISPLAY_BASE_CLASS:
-            link = machine.sys / "bus/pci/devices" / address / "driver"
-            facts = read_if_present(machine.proc / "driver/nvidia/gpus" / address / "information")
-            model = re.search(r"^Model:\s*(.*)", facts or "", re.MULTILINE)
+        if is_gpu_class(code):
+            link = machine.pci_devices / address / "driver"
+            facts = kernel.gpu_information(machine, address)
+            model = re.search(r"^Model:\s*(.*)", facts, re.MULTILINE)
             driver = link.readlink().name if link.is_symlink() else None
             cards.append(Card(address, driver, model[1].strip() if model else None))
     return tuple(cards)

@@ -10,10 +10,9 @@ from gpulet.kubelet.pod_logs import POD_LOGS, pod_names
 from gpulet.model.cluster import PodName
 from gpulet.model.findings import Unchecked
 from gpulet.runtime.configs.files import MAX_CHARACTERS
-from gpulet.system.files import read_if_present
+from gpulet.system.files import read_if_present, state_and_start
 
 AS_ROOT = "permission denied; run as root"
-START_TIME_FIELD = 19  # Of those after the name in /proc/PID/stat.
 
 
 @dataclass(frozen=True)
@@ -95,11 +94,11 @@ class Host:
 
     def started_at(self, process: HostProcess) -> float | None:
         """In Unix seconds, and up to one early."""
-        fields = (self.read(f"{process.folder}/stat") or "").rpartition(")")[2].split()
+        found = state_and_start(self.read(f"{process.folder}/stat"))
         boot = (self.read("/proc/stat") or "").partition("\nbtime ")[2].split()[:1]
-        if not boot or len(fields) <= START_TIME_FIELD:
+        if not (boot and found):
             return None
-        return int(boot[0]) + int(fields[START_TIME_FIELD]) / os.sysconf("SC_CLK_TCK")
+        return int(boot[0]) + found[1] / os.sysconf("SC_CLK_TCK")
 
     def _seen(self, path: str) -> str:
         # Where a path does not resolve, opening it tells whether it is missing or forbidden.
