@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from gpulet.doctor.evidence import Evidence, LocalNode
 from gpulet.doctor.gather import add_local_node
 from gpulet.doctor.judge import judge
-from gpulet.doctor.node.secrets import without_secrets
+from gpulet.doctor.secrets import without_secrets
 from gpulet.doctor.target import parse_target
 from gpulet.model.findings import NodeFacts, NodeReport
 from tests.doctor.manifests import (

@@ -17,27 +17,12 @@ from gpulet import __version__
 from gpulet.doctor.evidence import Evidence
 from gpulet.doctor.judge import Diagnosis
 from gpulet.doctor.objects import Pod
+from gpulet.doctor.secrets import REMOVED, public_quote, public_text
 
 FOLDER = "gpulet-bundle"
-REMOVED = "(removed)"
 MOST_OBJECTS = 1000
 # A container's last words can be its log's, and a refusal can quote the pod's spec.
 PRIVATE_KEYS = {"env", "command", "args", "message"}
-SECRETS = re.compile(
-    r"""
-    -----BEGIN[\s\S]*?(?:-----END.*|\Z)
-    | (?<=://)[^\s/]*(?=@)
-    | (?<=\?)[\w.-]{1,40}=\S+
-    | \b(?:eyJ|gh[pousr]_|hf_|nvapi-|sk-|AKIA)[\w.+/=-]{12,}
-    | (?i:(?:passw|secret|token|credential|authorization|api.?key|access.?key)\w{0,20}["'=:\s]
-        | (?:[_-]key|[_-]pass|pwd)\\?["']?[=:]
-        | \bbearer\s).*
-    """,
-    re.VERBOSE,
-)
-ASSIGNMENT = re.compile(
-    r"""(\b[A-Z][A-Z0-9_]{2,}=|\s--?[a-z][\w-]*=|\b[Vv]alue"?: ?)("[^"]*"|'[^']*'|\S+)"""
-)
 
 
 def write_bundle(
@@ -89,11 +74,7 @@ def _public(value: object, key: str = "") -> object:
         return [_public(inner, key) for inner in value]
     if not isinstance(value, str):
         return value
-    return _public_quote(value) if key == "evidence" else SECRETS.sub(REMOVED, value)
-
-
-def _public_quote(text: str) -> str:
-    return SECRETS.sub(REMOVED, ASSIGNMENT.sub(rf"\1{REMOVED}", text))
+    return public_quote(value) if key == "evidence" else public_text(value)
 
 
 def _public_log(text: str, pod: Pod) -> str:
@@ -102,4 +83,4 @@ def _public_log(text: str, pod: Pod) -> str:
     values += [word for each in pod.spec.all_containers for word in each.args]
     for value in sorted((value for value in values if len(value) >= 8), key=len, reverse=True):
         text = text.replace(value, REMOVED)
-    return _public_quote(text)
+    return public_quote(text)

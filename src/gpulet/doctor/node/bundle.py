@@ -5,8 +5,9 @@ import os
 
 import msgspec
 
+from gpulet.doctor.node.configs import parse_config
 from gpulet.doctor.node.evidence import Evidence
-from gpulet.doctor.node.secrets import parse_config, without_secrets
+from gpulet.doctor.secrets import without_secrets
 
 
 def files_of(evidence: Evidence) -> dict[str, bytes]:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from gpulet.doctor.node.secrets import SECRET, URL_CREDENTIALS, parse_config, without_secrets
+from gpulet.doctor.node.configs import parse_config
+from gpulet.doctor.secrets import SECRET_KEY, URL_CREDENTIALS, without_secrets
 from gpulet.model.runtime import Engine, EngineKind
 from gpulet.runtime.configs.containerd import CRI, STOCK_CONFIG
 
@@ -110,7 +111,7 @@ def _diff(path: str, old: str | None, new: str) -> str | None:
 
 
 def _may_be_secret(line: str) -> bool:
-    return bool(SECRET.search(line) or URL_CREDENTIALS.search(line))
+    return bool(SECRET_KEY.search(line) or URL_CREDENTIALS.search(line))
 
 
 def _lines(text: str) -> list[str]:
