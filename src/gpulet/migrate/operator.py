@@ -9,7 +9,7 @@ from gpulet.migrate.draft import Draft
 from gpulet.migrate.source import Object, Source
 from gpulet.model.cluster_policy import Files, Translation
 from gpulet.policy.cluster_policy import DRIVER_ROOT, put, translate
-from gpulet.policy.cluster_policy_fields import Fields
+from gpulet.policy.cluster_policy.fields import Fields
 
 BY_KEY = {option.key: option for option in OPTIONS.values()}
 # NVIDIA's chart adds these to its policy. They would be untrue of the agent's pods.

@@ -14,7 +14,7 @@ from gpulet.model.fleet import GpuNode, NodeChange, Workload
 from gpulet.operator.drivers import Drivers
 from gpulet.operator.intent import Intent
 from gpulet.operator.view import Release, View
-from gpulet.policy.cluster_policy_fields import NO_VGPU
+from gpulet.policy.cluster_policy.fields import NO_VGPU
 from gpulet.policy.driver_pools import takes_driver
 from gpulet.policy.node_upkeep import upkeep
 from gpulet.policy.rollout import Mark, Marks, Tally, marks_of

@@ -18,7 +18,7 @@ from gpulet.operator.agent_files import AgentFiles
 from gpulet.operator.intent import Intent, read_intent
 from gpulet.operator.nodes import Nodes
 from gpulet.operator.view import POLICIES, Release, View
-from gpulet.policy.cluster_policy_status import (
+from gpulet.policy.cluster_policy.status import (
     fleet_conditions,
     ignored_conditions,
     policy_status,

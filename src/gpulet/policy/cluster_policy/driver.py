@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from gpulet.model.cluster_policy import Driver, Removal, Selector, UpgradePolicy
-from gpulet.policy.cluster_policy_fields import Fields
+from gpulet.policy.cluster_policy.fields import Fields
 from gpulet.policy.label_selector import parse_selector
 
 Count = Annotated[int, msgspec.Meta(ge=0)]

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from gpulet.config.settings import IGNORED, OPTIONS
 from gpulet.errors import InputError
 from gpulet.model.cluster_policy import Driver, Files, Remark, Translation
-from gpulet.policy.cluster_policy_driver import Object, read_driver
-from gpulet.policy.cluster_policy_fields import NO_KATA, NO_VGPU, Fields
+from gpulet.policy.cluster_policy.driver import Object, read_driver
+from gpulet.policy.cluster_policy.fields import NO_KATA, NO_VGPU, Fields
 
 DRIVER_ROOT = "/run/nvidia/driver"
 BUILT_IN_MIG_CONFIG = "default-mig-parted-config"
