@@ -17,7 +17,7 @@ from gpulet.agent.findings import publish_findings
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.leaks import LeakWatch
 from gpulet.agent.mig_manager import MigManager
-from gpulet.agent.node_report import NodeReport
+from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.offering import Offering
 from gpulet.agent.passthrough import Passthrough
 from gpulet.agent.provisioner import Situation
@@ -58,7 +58,7 @@ class Agent:
         )
         machine = machine_for(settings, state_dir)
         self._inventory: Inventory | None = None
-        self._report = NodeReport(settings, self._on_node)
+        self._report = NodeReporter(settings, self._on_node)
         self._offering = Offering(
             Situation(machine, Inventory(), settings),
             sockets,

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gpulet.agent.holders import Holders
-from gpulet.agent.node_report import NodeReport
+from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.provisioner import Situation
 from gpulet.agent.snapshot import Snapshot
 from gpulet.model.findings import NODE_ANNOTATION
@@ -27,7 +27,7 @@ async def publish_findings(
     snapshot: Callable[[], Snapshot],
     status: Callable[[], Status],
     holders: Holders,
-    report: NodeReport,
+    report: NodeReporter,
 ) -> None:
     """Waits for two looks in a row to agree, so that no passing state reaches the Node."""
     seen: object = None

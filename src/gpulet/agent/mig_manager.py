@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from gpulet.agent.control import MigCommand
 from gpulet.agent.mig_goal import GoalSource
 from gpulet.agent.mig_work import Work
-from gpulet.agent.node_report import NodeReport
+from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.offering import Offering
 from gpulet.config.settings import Settings
 from gpulet.errors import GpuletError, InputError
@@ -42,7 +42,7 @@ class MigManager:
         settings: Callable[[], Settings],
         offering: Offering,
         monitor: Monitor,
-        report: NodeReport,
+        report: NodeReporter,
         on_ready: Callable[[], None],
     ) -> None:
         self._settings, self._offering, self._monitor = settings, offering, monitor

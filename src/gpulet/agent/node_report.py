@@ -43,7 +43,7 @@ def node_labels(situation: Situation, plan: Plan, started_at: int) -> dict[str, 
     )
 
 
-class NodeReport:
+class NodeReporter:
     def __init__(self, settings: Settings, on_node: Callable[[NodeView], None]) -> None:
         self.client: NodeClient | None = None
         self._started_at = int(time.time())

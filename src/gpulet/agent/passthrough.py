@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from gpulet.agent.config_source import ConfigSource
-from gpulet.agent.node_report import NodeReport
+from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.offering import ADMISSION_SECONDS, Offering
 from gpulet.errors import GpuletError
 from gpulet.hardware import vfio
@@ -38,7 +38,7 @@ class Passthrough:
         config: ConfigSource,
         offering: Offering,
         monitor: Monitor,
-        report: NodeReport,
+        report: NodeReporter,
         on_takeover: Callable[[], None],
     ) -> None:
         self._config, self._offering, self._monitor = config, offering, monitor

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from gpulet.agent.eviction import evict_holder
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.holders import Holders
-from gpulet.agent.node_report import NodeReport
+from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.offering import ADMISSION_SECONDS
 from gpulet.agent.snapshot import Snapshot
 from gpulet.cluster.retries import Backoff
@@ -27,7 +27,7 @@ class Repairer:
         health: HealthKeeper,
         monitor: Monitor,
         holders: Holders,
-        report: NodeReport,
+        report: NodeReporter,
     ) -> None:
         self._snapshot, self._health, self._monitor = snapshot, health, monitor
         self._holders, self._report = holders, report

@@ -1,4 +1,4 @@
-"""What the agent knows at one moment. Its features read this and nothing of each other."""
+"""What the agent knows at one moment. Each change makes a new one."""
 
 from dataclasses import dataclass, field
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from gpulet.agent.health_keeper import FRESH_PROBE_SECONDS, HealthKeeper
-from gpulet.agent.node_report import NodeReport
+from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.offering import ADMISSION_SECONDS, Offering
 from gpulet.hardware.cuda.client import Checker, memory_obstacle
 from gpulet.hardware.monitor import Monitor
@@ -34,7 +34,7 @@ class Validator:
         offering: Offering,
         health: HealthKeeper,
         monitor: Monitor,
-        report: NodeReport,
+        report: NodeReporter,
         on_change: Callable[[], None],
     ) -> None:
         self._offering, self._health, self._monitor = offering, health, monitor

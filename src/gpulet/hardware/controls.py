@@ -46,10 +46,8 @@ class Controls(abc.ABC):
             earlier = {(each.gpu_instance_id, each.compute_instance_id) for each in mig.devices}
             for device in self._mig(gpu_uuid).devices:
                 place = (device.gpu_instance_id, device.compute_instance_id)
-                if (device.start, device.compute_slices) == (
-                    start,
-                    slices,
-                ) and place not in earlier:
+                is_alike = device.start == start and device.compute_slices == slices
+                if is_alike and place not in earlier:
                     return device
             raise GpuletError("the driver made it, but does not list it")
 

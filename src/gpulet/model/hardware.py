@@ -53,7 +53,7 @@ class MigProfile(Value, frozen=True):
     name: str
     id: int
     starts: tuple[int, ...]
-    """The memory slices where one can begin. None if the driver does not tell."""
+    """The memory slices where one can begin. Empty if the driver does not tell."""
     size: int
     """In memory slices."""
     count: int
