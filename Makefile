@@ -1,18 +1,23 @@
 PYTHON ?= python3
 CONTAINERD ?= 2
+TESTS ?= tests/cluster
+SEEDS ?= 20
 IMAGE ?= localhost/gpulet:$(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 BIN := .venv/bin
 # An editable install copies the sh script, so an edit to it calls for another.
 INSTALLED := pyproject.toml constraints.txt src/gpulet/wrapper/gpulet-runtime
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: image manifest demo test lint bench lab test-cluster protos schema constraints
+.PHONY: image manifest demo test soak lint bench lab test-cluster protos schema constraints
 
 demo: .venv/.runtime
 	@$(BIN)/gpulet demo
 
 test: .venv/.development
 	$(BIN)/pytest --ignore tests/cluster --numprocesses 4 --quiet
+
+soak: .venv/.development
+	$(BIN)/python -m tests.soak --seeds $(SEEDS)
 
 lint: .venv/.development
 	$(BIN)/ruff check
@@ -29,7 +34,7 @@ lab: .venv/.development
 
 test-cluster: .venv/.development
 	lab/install
-	lab/run --containerd $(CONTAINERD) $(BIN)/pytest tests/cluster
+	lab/run --containerd $(CONTAINERD) $(if $(GATES),--feature-gates $(GATES)) $(BIN)/pytest $(TESTS)
 
 protos: .venv/.development
 	$(BIN)/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src $$(find src -name '*.proto')
