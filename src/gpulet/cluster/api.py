@@ -20,6 +20,7 @@ import msgspec
 from gpulet import __version__
 from gpulet.cluster.credentials import Credentials, service_account_credentials
 from gpulet.errors import GpuletError, InputError
+from gpulet.model.base import BAD_JSON
 from gpulet.system.tasks import off_loop
 
 REQUEST_SECONDS = 15.0
@@ -84,7 +85,7 @@ def decode(content: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Fields that `kind` lacks are skipped without being built, so a large object is cheap."""
     try:
         return msgspec.json.decode(content, type=kind)
-    except msgspec.DecodeError as error:
+    except BAD_JSON as error:
         raise ApiError(f"cannot understand the API server ({error}); check its address") from error
 
 

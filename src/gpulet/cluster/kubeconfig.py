@@ -15,6 +15,7 @@ from lightkube.config.models import User, UserExec
 from gpulet.cluster.credentials import Credentials, trusting_as_kubectl
 from gpulet.config.documents import read_document
 from gpulet.errors import InputError
+from gpulet.model.base import BAD_JSON
 
 PLUGIN_SECONDS = 30
 
@@ -80,5 +81,5 @@ def _plugin_token(config: SingleConfig, plugin: UserExec) -> str:
         raise ConfigError(f"{command} exited with status {result.returncode}: {complaint}")
     try:
         return str(msgspec.json.decode(result.stdout)["status"]["token"])
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, *BAD_JSON) as error:
         raise ConfigError(f"{command} printed no token") from error

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpulet.model.base import BAD_JSON
 from gpulet.model.mps import MpsDaemon, MpsGpu, MpsStarted
 from gpulet.system.files import read_if_present
 from gpulet.system.tasks import off_loop
@@ -114,5 +115,5 @@ def _read_started(pipe_dir: Path) -> MpsStarted | None:
     text = read_if_present(pipe_dir.parent / STARTED_FILE) if pipe_dir.name == "pipe" else None
     try:
         return msgspec.json.decode(text or "", type=MpsStarted)
-    except msgspec.DecodeError:
+    except BAD_JSON:
         return None

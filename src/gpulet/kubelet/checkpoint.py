@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpulet.model.base import BAD_JSON
 from gpulet.model.offers import Holding
 
 CHECKPOINT = "kubelet_internal_checkpoint"
@@ -29,7 +30,7 @@ def read_checkpoint(plugin_dir: Path) -> list[Holding]:
     """It knows pods only by their UID, and may still list some that are gone."""
     try:
         checkpoint = msgspec.json.decode((plugin_dir / CHECKPOINT).read_bytes(), type=Checkpoint)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, *BAD_JSON):
         return []
     return [
         Holding(entry.ResourceName, device_id, container=entry.ContainerName, pod_uid=entry.PodUID)

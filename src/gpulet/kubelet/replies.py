@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from gpulet.config.sections import VENDOR_PREFIX
 from gpulet.kubelet import checkpoint
 from gpulet.kubelet.api.device_plugin_pb2 import ContainerAllocateResponse
+from gpulet.model.base import BAD_JSON
 from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
 from gpulet.model.offers import Holding
 
@@ -49,7 +50,7 @@ def read_replies(plugin_dir: Path) -> tuple[list[StoredReply], list[str]]:
         data = msgspec.json.decode(content, type=Checkpoint).Data
         entries = (e for e in data.PodDeviceEntries or () if _is_nvidia(e.ResourceName))
         return list(map(_reply, entries)), sorted(filter(_is_nvidia, data.RegisteredDevices or ()))
-    except (msgspec.DecodeError, DecodeError) as error:
+    except (*BAD_JSON, DecodeError) as error:
         raise ValueError(error) from error
 
 

@@ -1,5 +1,8 @@
 import msgspec
 
+# msgspec raises the second for bytes that are not UTF-8, and the third even in a field it skips.
+BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
+
 
 class Value(msgspec.Struct, frozen=True, rename="camel"):
     """Immutable, compared by content, and camelCase in JSON as Kubernetes is."""

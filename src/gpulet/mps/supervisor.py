@@ -14,7 +14,7 @@ from gpulet.hardware.driver.installation import CUDA, Installation
 from gpulet.hardware.driver.search import DriverSearch
 from gpulet.hardware.machine import DriverUnavailable, Machine
 from gpulet.hardware.mps import MpsError
-from gpulet.model.base import Value
+from gpulet.model.base import BAD_JSON, Value
 from gpulet.mps.daemon import Daemon, Record, Spec
 from gpulet.mps.tools import Tools
 from gpulet.store.mps_plan import plan_file, read_plan
@@ -186,7 +186,7 @@ class Supervisor:
             return msgspec.json.decode(self._records_file.read_bytes(), type=Records).daemons
         except FileNotFoundError:
             return ()
-        except (msgspec.DecodeError, ValueError) as error:
+        except (ValueError, *BAD_JSON) as error:
             raise GpuletError(
                 f"{self._records_file}: {error}; stop any MPS daemon that runs, and delete the file"
             ) from error

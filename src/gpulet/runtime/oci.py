@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gpulet.errors import GpuletError, InputError
-from gpulet.model.base import Value
+from gpulet.model.base import BAD_JSON, Value
 from gpulet.model.container import Adjustment, Container
 from gpulet.model.edits import DeviceNode, Mount
 from gpulet.system.files import write_file
@@ -72,7 +72,7 @@ class Spec:
         try:
             self._document: dict[str, Any] = msgspec.json.decode(path.read_bytes())
             known = msgspec.convert(self._document, Known)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except BAD_JSON as error:
             raise InputError(f"{path} is not an OCI runtime spec: {error}") from error
         self._process, self._linux = known.process or Process(), known.linux or Linux()
         self._mounts, self._annotations = known.mounts or [], known.annotations or {}

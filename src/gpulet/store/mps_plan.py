@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from gpulet.errors import GpuletError
+from gpulet.model.base import BAD_JSON
 from gpulet.model.mps import MpsPlan
 from gpulet.system.files import write_file
 
@@ -33,7 +34,7 @@ def read_plan(state_dir: Path) -> MpsPlan | None:
         _check(plan)
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, *BAD_JSON) as error:
         raise GpuletError(f"{path}: {error}; restart the agent, which writes it anew") from error
     return plan
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
+from gpulet.model.base import BAD_JSON
 from gpulet.system.files import write_file
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ def read_record(path: Path, kind: type[T]) -> T | None:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except FileNotFoundError:
         return None
-    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (OSError, *BAD_JSON) as error:
         raise DamagedRecord(f"{path} cannot be read: {error}") from error
 
 
