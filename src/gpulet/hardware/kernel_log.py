@@ -16,11 +16,12 @@ MAX_RECORD_BYTES = 8192
 MAX_UNCLAIMED = 4096
 
 _ADDRESS = r"(?P<address>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?"
+_NUMBER = r"\d{1,18}(?!\d)"
 # Matched from the start of a message, since the rest of one can hold a process's name.
-_HEADER = r"\d+,(?P<sequence>\d+),[^;]*;NVRM: "
+_HEADER = rf"\d+,(?P<sequence>{_NUMBER}),[^;]*;NVRM: "
 XID = re.compile(
-    rf"{_HEADER}Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:(?P<gi>\d+))?(?: GPU-CI:(?P<ci>\d+))?\): "
-    r"(?P<code>\d+)"
+    rf"{_HEADER}Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:(?P<gi>{_NUMBER}))?"
+    rf"(?: GPU-CI:(?P<ci>{_NUMBER}))?\): (?P<code>{_NUMBER})"
 )
 FALL = re.compile(rf"{_HEADER}(?:The NVIDIA )?GPU (?:at )?{_ADDRESS}.*fallen off the bus")
 

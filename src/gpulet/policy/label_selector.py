@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from gpulet.errors import InputError
 from gpulet.model.cluster_policy import Requirement, Selector
 
+MAX_LENGTH = 4096
 TERM = re.compile(
     r"\s*(?:!\s*(?P<absent>[\w./-]+)|(?P<key>[\w./-]+)"
     r"(?:\s*(?P<sign>==?|!=)\s*(?P<value>[\w.-]*)"
@@ -15,6 +16,8 @@ TERM = re.compile(
 
 
 def parse_selector(text: str, key: str) -> Selector:
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"{key}: the selector is over the limit of {MAX_LENGTH} characters")
     terms = []
     for part in re.split(r",(?![^(]*\))", text) if text.strip() else ():
         if not (term := TERM.fullmatch(part)):

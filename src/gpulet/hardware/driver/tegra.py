@@ -21,6 +21,7 @@ CSV_DIR = "/etc/nvidia-container-runtime/host-files-for-container.d"
 # Older releases add files for CUDA, cuDNN and TensorRT, which images bring for themselves.
 CSV_FILES = ("devices.csv", "drivers.csv", "l4t.csv")
 KINDS = ("dev", "lib", "dir", "sym")
+MAX_PATH_LENGTH = 1024  # `glob` recurses once for each folder.
 # The host's loader cache covers these folders; an image's does not.
 LIBRARY_DIR_NAMES = ("nvidia", "tegra", "tegra-egl")
 # Every image's loader searches these, so what is listed there is found where it is.
@@ -99,7 +100,8 @@ def _entries(root: Root) -> Iterator[tuple[str, str]]:
             kind, path, *_ = (cell.strip() for cell in f"{line},".split(","))
             if not (kind or path) or kind.startswith("#"):
                 continue
-            if kind.lower() not in KINDS or not path.startswith("/") or not path.isprintable():
+            is_path = path.startswith("/") and path.isprintable() and len(path) <= MAX_PATH_LENGTH
+            if kind.lower() not in KINDS or not is_path:
                 warn_once(
                     f"{root.host_path(csv_path)}: line {number} is skipped; write it in UTF-8 as "
                     f"`KIND, /PATH`, with a kind of {', '.join(KINDS)}"
