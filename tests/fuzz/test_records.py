@@ -1,0 +1,117 @@
+"""What programs have written down: the state folder, the checkpoint, and the Node."""
+
+import msgspec
+import pytest
+from hypothesis import example
+
+from gpulet.cluster.api import ApiError, decode
+from gpulet.doctor.census import take_report
+from gpulet.doctor.evidence import Evidence
+from gpulet.doctor.objects import Node
+from gpulet.errors import GpuletError
+from gpulet.kubelet import checkpoint, replies
+from gpulet.model.findings import NODE_ANNOTATION, NodeReport
+from gpulet.model.mps import MpsPlan
+from gpulet.policy.health import report
+from gpulet.policy.health.inputs import select
+from gpulet.policy.health.machine import step
+from gpulet.policy.health.state import Answered, Moment, State
+from gpulet.policy.health.xids import Checks
+from gpulet.policy.holdings import locate, outdated
+from gpulet.store import config_choice, health, mig_choice, mps_plan, role, terms, validation
+from tests.fuzz.inputs import TOO_DEEP, altered, as_json, damaged_text, fuzz, only, shaped
+from tests.policy import nodes
+
+GPUS = (nodes.gpu(0), nodes.gpu(1, mig=["1g.5gb"]))
+CHECKPOINT = {
+    "Data": {
+        "PodDeviceEntries": [
+            {
+                "PodUID": "1",
+                "ContainerName": "main",
+                "ResourceName": "nvidia.com/gpu",
+                "DeviceIDs": {"0": ["GPU-0::1", "nvidia11/gi1/vgpu0"]},
+                "AllocResp": "CgYKAWESAWI=",
+            }
+        ],
+        "RegisteredDevices": {"nvidia.com/gpu": ["GPU-0::1"]},
+    },
+    "Checksum": 1,
+}
+# A damaged one of these counts as missing.
+HINTS = {
+    terms.FILE: (terms.Ledger, terms.load_terms),
+    config_choice.FILE: (config_choice.Choice, config_choice.load_choice),
+    mig_choice.FILE: (mig_choice.MigChoice, mig_choice.load_mig_choice),
+    role.FILE: (role.Role, role.load_role),
+    validation.FILE: (validation.Unfinished, validation.begin_round),
+}
+
+
+@pytest.mark.parametrize("name", HINTS)
+def test_a_stored_file(file_with, name):
+    kind, load = HINTS[name]
+
+    @example(content=TOO_DEEP)
+    @fuzz(content=as_json(shaped(kind)))
+    def check(content):
+        with only():
+            load(file_with(content, name).parent)
+
+    check()
+
+
+@example(content=TOO_DEEP)
+@fuzz(content=as_json(shaped(health.Ledger)))
+def test_the_health_file_and_what_the_rules_make_of_it(file_with, content):
+    file = health.HealthFile(file_with(content, health.FILE).parent)
+    with only():
+        for record in file.load().gpus.values():
+            state, _ = step(State(record), Answered(), Checks(20), Moment(0, 0))
+            report.health_of("GPU-0", GPUS[0], state, Checks(20))
+    assert file.path.exists() or file.problem
+
+
+@example(content=TOO_DEEP)
+@fuzz(content=as_json(shaped(MpsPlan)))
+def test_the_mps_plan(tmp_path, file_with, content):
+    file_with(content, mps_plan.plan_file(tmp_path))
+    with only(GpuletError):
+        mps_plan.read_plan(tmp_path)
+
+
+@example(content=TOO_DEEP)
+@example(content=b'{"Data": {"PodDeviceEntries": [{"PodUID": "\xff"}]}}')
+@fuzz(content=as_json(altered(CHECKPOINT)))
+def test_the_kubelet_s_checkpoint(file_with, content):
+    folder = file_with(content, checkpoint.CHECKPOINT).parent
+    with only():
+        held = locate(checkpoint.read_checkpoint(folder), nodes.inventory(*GPUS))
+        outdated(held, nodes.plan(*GPUS).offers, ())
+    with only(ValueError):
+        replies.read_replies(folder)
+
+
+@fuzz(text=damaged_text("0, GPU-1,0000:3a:00.0,*T4", "all"))
+def test_the_annotations_that_name_gpus(text):
+    with only():
+        chosen, _ = select(text, GPUS, ["GPU-9"])
+    assert set(chosen) <= {"GPU-0", "GPU-1", "GPU-9"}
+
+
+@fuzz(content=as_json(shaped(NodeReport)))
+def test_the_annotation_with_a_node_s_findings(content):
+    annotations = {NODE_ANNOTATION: content.decode(errors="replace")}
+    node = msgspec.convert({"metadata": {"name": "a", "annotations": annotations}}, Node)
+    evidence = Evidence(None)
+    with only():
+        take_report(evidence, node)
+    assert evidence.reports or evidence.unchecked or not content
+
+
+@example(content=TOO_DEEP)
+@example(content=b'{"metadata": {"name": "\xff"}}')
+@fuzz(content=as_json(shaped(Node)))
+def test_a_node_from_the_api_server(content):
+    with only(ApiError):
+        decode(content, Node)
