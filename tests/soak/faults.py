@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpulet.model.health import Action
 from gpulet.sim.state import Fault
 from tests.soak.disk import filled
+from tests.soak.invariants import check_remembered
 from tests.support import children_of, shared
 
 SHARING = [
@@ -173,7 +174,11 @@ async def _stay_condemned(world, random, gpu, cause):
     await world.until(lambda: gpu not in world.gpus_on_offer(), f"{cause} to reach the kubelet", 5)
     world.condemned[gpu] = cause
     await kill_agent(world, random)
-    await asyncio.sleep(3)
+    await asyncio.sleep(0.1)  # The kubelet sees the streams end.
+    with contextlib.suppress(TimeoutError):  # Other faults may leave it nothing to offer.
+        await world.kubelet.until(world.gpus_on_offer, 12)
+    await check_remembered(world, gpu)
+    await asyncio.sleep(1)
     del world.condemned[gpu]
 
 

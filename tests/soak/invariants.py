@@ -1,5 +1,6 @@
 """What must hold at every moment, and what must hold once the faults are over."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -42,6 +43,17 @@ def forgotten_faults(world):
         f"GPU {world.gpus.index(gpu)} is on offer, though {world.condemned[gpu]} is stored"
         for gpu in world.gpus_on_offer() & world.condemned.keys()
     ]
+
+
+async def check_remembered(world, gpu):
+    """The listings do not tell, if something else withholds the GPU too."""
+    with contextlib.suppress(GpuletError):
+        if any(
+            each.uuid == gpu and not each.health.fault for each in (await world.rig.status()).gpus
+        ):
+            raise Violation(
+                f"GPU {world.gpus.index(gpu)} has no fault, though {world.condemned[gpu]} is stored"
+            )
 
 
 def check_log(world):
