@@ -9,6 +9,11 @@ MAX_GPUS = 64
 NO_GPU_ANSWERED = "no GPU answered; check `nvidia-smi`"
 
 
+def spell_pci_address(domain: int, bus_and_device: str) -> str:
+    """A GPU's, as sysfs has it. NVML and `nvidia-smi` write a longer domain, in upper case."""
+    return f"{domain:04x}:{bus_and_device.lower()}.0"
+
+
 class Platform(enum.StrEnum):
     LINUX = "linux"
     WSL2 = "wsl2"

@@ -6,7 +6,7 @@ import msgspec
 
 from gpulet.hardware.mig_names import PROFILE_KINDS
 from gpulet.model.base import Value
-from gpulet.model.hardware import MAX_GPUS, PcieLevel, Platform
+from gpulet.model.hardware import MAX_GPUS, PcieLevel, Platform, spell_pci_address
 
 # What a current driver ships. V stands for the driver's version.
 DEFAULT_LIBRARIES = (
@@ -147,9 +147,10 @@ class GpuProfile(Data, frozen=True):
     """These three are made up from the model and the address if they are left out."""
 
     def __post_init__(self) -> None:
-        if self.pci_address:  # From nvidia-smi's spelling to that of sysfs.
-            domain, _, rest = self.pci_address.lower().partition(":")
-            msgspec.structs.force_setattr(self, "pci_address", f"{int(domain, 16):04x}:{rest}")
+        if self.pci_address:
+            domain, _, rest = self.pci_address.removesuffix(".0").partition(":")
+            address = spell_pci_address(int(domain, 16), rest)
+            msgspec.structs.force_setattr(self, "pci_address", address)
 
 
 class VgpuHost(Data, frozen=True):

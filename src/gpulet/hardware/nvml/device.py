@@ -11,7 +11,7 @@ from gpulet.hardware.nvml.identity import ADDRESSING_MODES, ARCHITECTURES, BRAND
 from gpulet.hardware.nvml.library import OUT_OF_REACH, optional
 from gpulet.hardware.nvml.messages import Described, Return, Wiring
 from gpulet.hardware.nvml.mig import MigReader
-from gpulet.model.hardware import Gpu, PcieLevel
+from gpulet.model.hardware import Gpu, PcieLevel, spell_pci_address
 
 PCIE_LEVELS = {level.nvml_level: level for level in PcieLevel}
 
@@ -92,4 +92,4 @@ def _read_wiring(handle: Any, peers: list[Device]) -> Wiring:
 
 def _pci_address(pci: Any) -> str:
     """As sysfs spells it. The numbers are in every version of the structure; the text moved."""
-    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+    return spell_pci_address(pci.domain, f"{pci.bus:02x}:{pci.device:02x}")
