@@ -14,7 +14,7 @@ from gpulet.agent.snapshot import Snapshot
 from gpulet.hardware import cgroups
 from gpulet.hardware.machine import Root
 from gpulet.hardware.monitor import Monitor
-from gpulet.hardware.programs import is_mps_server, process_file
+from gpulet.hardware.processes import is_mps_server, process_file
 from gpulet.kubelet.pod_logs import CONTAINER_LOGS, POD_LOGS, pod_names, pod_uid_of
 from gpulet.model.cluster import Event, PodName
 from gpulet.model.status import Leak

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from gpulet.hardware.machine import Machine
-from gpulet.hardware.programs import process_file
+from gpulet.hardware.processes import process_file
 from gpulet.model.usage import Process, Usage
 
 # systemd's driver writes a UID with underscores, and a static pod's is a plain hash. Seen from

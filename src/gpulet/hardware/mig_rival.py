@@ -1,7 +1,7 @@
 """Finds NVIDIA's MIG manager, which acts on the same label."""
 
 from gpulet.hardware.machine import Machine
-from gpulet.hardware.programs import program_name
+from gpulet.hardware.processes import program_name
 from gpulet.system.files import list_if_present
 
 PROGRAM = "nvidia-mig-manager"

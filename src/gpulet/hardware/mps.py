@@ -1,14 +1,12 @@
 """Talks to an MPS control daemon, whoever runs it."""
 
-import os
 import re
-import subprocess
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from gpulet.hardware.programs import ProgramError, run_program
 from gpulet.model.base import BAD_JSON
 from gpulet.model.mps import MpsDaemon, MpsGpu, MpsStarted
 from gpulet.system.files import read_if_present
@@ -19,39 +17,9 @@ STARTED_FILE = ".started"
 ANSWER_SECONDS = 5.0
 
 
-class MpsError(Exception):
-    """The message says what failed."""
-
-
-def run_program(
-    command: Sequence[str], environment: Mapping[str, str], seconds: float, stdin: str = ""
-) -> str:
-    """The output of one of the driver's programs."""
-    name = os.path.basename(command[0])
-    try:
-        process = subprocess.Popen(
-            command,
-            env={"PATH": os.defpath, **environment},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        output = process.communicate(stdin, seconds)[0].strip()
-    except OSError as error:
-        raise MpsError(f"cannot run {command[0]}: {error.strerror}") from error
-    except subprocess.TimeoutExpired as error:
-        process.kill()  # It may be stuck in the driver, so it is not waited for.
-        raise MpsError(f"{name} gave no answer in {seconds:g} s") from error
-    if process.returncode:
-        raise MpsError(f"{name}: {output[:200] or f'exit status {process.returncode}'}")
-    return output
-
-
 @dataclass(frozen=True)
 class Control:
-    """Every method blocks, and raises `MpsError`."""
+    """Every method blocks, and raises `ProgramError`."""
 
     program: str
     pipe_dir: str
@@ -63,7 +31,7 @@ class Control:
     def thread_percentage(self) -> float:
         answer = self.ask("get_default_active_thread_percentage")
         if not (number := re.search(r"^\d+(\.\d+)?$", answer, re.MULTILINE)):
-            raise MpsError(f"the daemon answered {answer[:200]!r} in place of a percentage")
+            raise ProgramError(f"the daemon answered {answer[:200]!r} in place of a percentage")
         return float(number[0])
 
     def clients(self) -> list[str]:
@@ -88,7 +56,7 @@ def _problems(control: Control, wanted: MpsDaemon) -> dict[str, str | None]:
     silence = None
     try:
         control.thread_percentage()
-    except MpsError as error:
+    except ProgramError as error:
         silence = error
     # Read second, since it is written before a new daemon can answer.
     started = _read_started(Path(control.pipe_dir))

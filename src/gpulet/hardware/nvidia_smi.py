@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gpulet.errors import GpuletError
 from gpulet.hardware.driver.search import find_driver
 from gpulet.hardware.machine import DriverUnavailable, Machine
-from gpulet.hardware.mps import MpsError, run_program
+from gpulet.hardware.programs import ProgramError, run_program
 
 
 def run_nvidia_smi(machine: Machine, arguments: Sequence[str], seconds: float) -> None:
@@ -21,5 +21,5 @@ def run_nvidia_smi(machine: Machine, arguments: Sequence[str], seconds: float) -
         # By file, since NVML's folder may also hold another system's libc.
         environment = {"LD_PRELOAD": ":".join(installation.nvml)}
         run_program([installation.seen(program), *arguments], environment, seconds)
-    except (DriverUnavailable, MpsError) as error:
+    except (DriverUnavailable, ProgramError) as error:
         raise GpuletError(" ".join(str(error).split())) from error

@@ -1,24 +1,35 @@
-"""Tells the driver's own programs from the others that use a GPU."""
+"""Runs the driver's programs, each with a deadline."""
 
-from gpulet.hardware.machine import Machine
-from gpulet.system.files import read_if_present
-
-MPS_SERVER = "nvidia-cuda-mps-server"
-
-
-def process_file(machine: Machine, pid: int | str, name: str) -> str:
-    """Empty for a process that cannot be seen, in the host's procfs or the agent's own."""
-    texts = (
-        read_if_present(f"{proc}/{pid}/{name}")
-        for proc in (machine.host.seen("proc"), machine.proc)
-    )
-    return next(filter(None, texts), "")
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
 
 
-def program_name(machine: Machine, pid: int | str) -> str:
-    return process_file(machine, pid, "cmdline").partition("\0")[0].rpartition("/")[2]
+class ProgramError(Exception):
+    """One of them failed or gave a wrong answer. The message says how."""
 
 
-def is_mps_server(machine: Machine, pid: int) -> bool:
-    """It works on behalf of its clients, from a pod that holds no GPU."""
-    return program_name(machine, pid) == MPS_SERVER
+def run_program(
+    command: Sequence[str], environment: Mapping[str, str], seconds: float, stdin: str = ""
+) -> str:
+    """Blocks, and returns the output."""
+    name = os.path.basename(command[0])
+    try:
+        process = subprocess.Popen(
+            command,
+            env={"PATH": os.defpath, **environment},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        output = process.communicate(stdin, seconds)[0].strip()
+    except OSError as error:
+        raise ProgramError(f"cannot run {command[0]}: {error.strerror}") from error
+    except subprocess.TimeoutExpired as error:
+        process.kill()  # It may be stuck in the driver, so it is not waited for.
+        raise ProgramError(f"{name} gave no answer in {seconds:g} s") from error
+    if process.returncode:
+        raise ProgramError(f"{name}: {output[:200] or f'exit status {process.returncode}'}")
+    return output

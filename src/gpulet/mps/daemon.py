@@ -11,7 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from gpulet.hardware.mps import STARTED_FILE, Control, MpsError
+from gpulet.hardware.mps import STARTED_FILE, Control
+from gpulet.hardware.programs import ProgramError
 from gpulet.model.base import Value
 from gpulet.model.mps import CLAIM_PREFIX, MpsDaemon, MpsStarted
 from gpulet.mps.process import Process, find_process
@@ -89,7 +90,7 @@ class Daemon:
     def answers(self) -> bool:
         try:
             self.control.thread_percentage()
-        except MpsError:
+        except ProgramError:
             return False
         return True
 
@@ -110,7 +111,7 @@ class Daemon:
     def quit(self) -> None:
         """Gives the daemon a moment to end by itself."""
         if self.record.process and self.is_running():
-            with contextlib.suppress(MpsError):
+            with contextlib.suppress(ProgramError):
                 self.control.ask(f"quit -t {QUIT_SECONDS - 1}")
                 self.record.process.wait(QUIT_SECONDS)
 
@@ -124,7 +125,7 @@ class Daemon:
         for uuid in self.spec.whole_gpus:
             try:
                 self._tools.set_compute_mode(uuid, "DEFAULT")
-            except MpsError as error:
+            except ProgramError as error:
                 remedy = f"run `nvidia-smi -i {uuid} -c DEFAULT`"
                 log.warning("%s may still be in exclusive mode (%s); %s", uuid, error, remedy)
         self.spec.withdraw()
@@ -145,7 +146,9 @@ class Daemon:
     def _make_folders(self) -> None:
         pipe_dir = Path(self.control.pipe_dir)
         if len(os.fsencode(pipe_dir / "control")) > MAX_PATH_BYTES:
-            raise MpsError(f"{pipe_dir} is too long a path for a socket; use a shorter MPS root")
+            raise ProgramError(
+                f"{pipe_dir} is too long a path for a socket; use a shorter MPS root"
+            )
         make_folder(pipe_dir)
         make_folder(self._log_file.parent)
         prepare_shm(Path(self.spec.root, "shm"))
@@ -184,9 +187,9 @@ class Daemon:
         deadline = time.monotonic() + START_SECONDS
         while not self.answers():
             if not self.is_running():
-                raise MpsError(f"it exited at once; {self.last_words()}")
+                raise ProgramError(f"it exited at once; {self.last_words()}")
             if time.monotonic() > deadline:
-                raise MpsError(f"it gave no answer in {START_SECONDS} s; {self.last_words()}")
+                raise ProgramError(f"it gave no answer in {START_SECONDS} s; {self.last_words()}")
             time.sleep(0.05)
 
     def _set_limits(self) -> None:
@@ -198,4 +201,4 @@ class Daemon:
         if (percentage := self.spec.daemon.thread_percentage) is not None:
             self.control.ask(f"set_default_active_thread_percentage {percentage}")
             if self.control.thread_percentage() != percentage:
-                raise MpsError(f"it did not take the limit of {percentage}% of threads")
+                raise ProgramError(f"it did not take the limit of {percentage}% of threads")

@@ -13,7 +13,7 @@ from gpulet.errors import GpuletError
 from gpulet.hardware.driver.installation import CUDA, Installation
 from gpulet.hardware.driver.search import DriverSearch
 from gpulet.hardware.machine import DriverUnavailable, Machine
-from gpulet.hardware.mps import MpsError
+from gpulet.hardware.programs import ProgramError
 from gpulet.model.base import BAD_JSON, Value
 from gpulet.mps.daemon import Daemon, Record, Spec
 from gpulet.mps.tools import Tools
@@ -125,7 +125,7 @@ class Supervisor:
         try:
             daemon.control.thread_percentage()
             clients = [] if is_current else daemon.control.clients()
-        except MpsError as error:
+        except ProgramError as error:
             watch.silences += 1
             log.warning("%s: the daemon does not answer: %s", resource, error)
             if watch.silences >= SILENCES_BEFORE_RESTART:
@@ -161,7 +161,7 @@ class Supervisor:
         self._save()
         try:
             daemon.start(self._save)
-        except (MpsError, OSError) as error:
+        except (ProgramError, OSError) as error:
             watch.notice.report(f"{resource}: cannot start the daemon: {error}", logging.ERROR)
             self._stop(resource)
             watch.start_failed = True

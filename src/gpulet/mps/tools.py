@@ -6,7 +6,8 @@ from pathlib import Path
 
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.machine import DriverUnavailable
-from gpulet.hardware.mps import CONTROL_PROGRAM, run_program
+from gpulet.hardware.mps import CONTROL_PROGRAM
+from gpulet.hardware.programs import run_program
 from gpulet.system.files import list_if_present, write_link
 
 NEEDED_PROGRAMS = (CONTROL_PROGRAM, "nvidia-cuda-mps-server", "nvidia-smi")

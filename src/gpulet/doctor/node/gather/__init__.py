@@ -10,7 +10,7 @@ from gpulet.doctor.node.gather.kubelet import read_kubelet
 from gpulet.doctor.node.gather.plugin import read_nvidia_plugin
 from gpulet.doctor.node.gather.runtime import read_runtime
 from gpulet.hardware.machine import Machine
-from gpulet.hardware.programs import is_mps_server
+from gpulet.hardware.processes import is_mps_server
 from gpulet.model.status import Status
 from gpulet.policy.leaks import trespasses
 from gpulet.store.role import load_role

@@ -12,7 +12,7 @@ from gpulet.doctor.node.evidence import Answers
 from gpulet.doctor.node.gather.driver import find_installation, is_up
 from gpulet.hardware.machine import Machine
 from gpulet.hardware.monitor import Monitor
-from gpulet.hardware.programs import process_file
+from gpulet.hardware.processes import process_file
 from gpulet.hardware.survey import Timing
 from gpulet.kubelet.pod_resources import healthy_ids, list_holdings
 from gpulet.kubelet.replies import read_replies
