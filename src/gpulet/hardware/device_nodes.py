@@ -16,10 +16,10 @@ from gpulet.hardware import kernel
 from gpulet.hardware.driver import tegra, wsl
 from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.machine import DriverUnavailable, Machine
-from gpulet.hardware.notices import warn_once
 from gpulet.model.edits import DeviceNode
 from gpulet.model.hardware import Gpu, Platform
 from gpulet.system.files import file_revision, replacing, write_link
+from gpulet.system.logs import warn_once
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """Logs and terminal text."""
 
+import functools
 import logging
 import sys
 import time
@@ -21,6 +22,12 @@ def log_to_stderr() -> None:
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("gpulet").setLevel(logging.INFO)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what every poll would otherwise repeat."""
+    logging.getLogger(__name__).warning("%s", message)
 
 
 class Notice:

@@ -13,9 +13,9 @@ from gpulet.hardware.driver.installation import (
     on_host,
 )
 from gpulet.hardware.machine import DriverUnavailable, Machine, Root
-from gpulet.hardware.notices import warn_once
 from gpulet.model.hardware import DriverFiles, Gpu, Platform
 from gpulet.system.files import read_if_present
+from gpulet.system.logs import warn_once
 
 CSV_DIR = "/etc/nvidia-container-runtime/host-files-for-container.d"
 # Older releases add files for CUDA, cuDNN and TensorRT, which images bring for themselves.
