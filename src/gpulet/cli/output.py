@@ -4,8 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-import msgspec
-
+from gpulet.model.base import indented_json
 from gpulet.system.logs import printable
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ COLUMN_GAP = 2
 
 
 def to_json(value: object) -> str:
-    return msgspec.json.format(msgspec.json.encode(value), indent=2).decode() + "\n"
+    return indented_json(value).decode()
 
 
 def print_line(text: str) -> None:

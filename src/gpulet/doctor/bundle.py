@@ -18,6 +18,7 @@ from gpulet.doctor.evidence import Evidence
 from gpulet.doctor.judge import Diagnosis
 from gpulet.doctor.objects import Pod
 from gpulet.doctor.secrets import REMOVED, public_quote, public_text
+from gpulet.model.base import indented_json
 
 FOLDER = "gpulet-bundle"
 MOST_OBJECTS = 1000
@@ -57,8 +58,7 @@ def _cluster_files(diagnosis: Diagnosis, evidence: Evidence) -> Iterator[tuple[s
         "config-maps": evidence.config_maps,
     }
     for name, document in documents.items():
-        content = msgspec.json.encode(_public(msgspec.to_builtins(document)))
-        yield f"{name}.json", msgspec.json.format(content) + b"\n"
+        yield f"{name}.json", indented_json(_public(msgspec.to_builtins(document)))
     for pod in system:
         for container, text in evidence.logs.get(pod.metadata.uid, {}).items():
             name = re.sub(r"[^\w.-]", "_", f"{pod.path}/{container}")

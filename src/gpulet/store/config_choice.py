@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpulet.model.base import Value
-from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.store.records import read_hint, write_record
 
 FILE = "config-choice.json"
 
@@ -16,10 +16,8 @@ class Choice(Value, frozen=True):
 
 
 def load_choice(state_dir: Path) -> str | None:
-    with contextlib.suppress(DamagedRecord):
-        if choice := read_record(state_dir / FILE, Choice):
-            return choice.label
-    return None
+    choice = read_hint(state_dir / FILE, Choice)
+    return choice.label if choice else None
 
 
 def save_choice(state_dir: Path, label: str | None) -> None:

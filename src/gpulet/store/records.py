@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from gpulet.model.base import BAD_JSON
+from gpulet.model.base import BAD_JSON, indented_json
 from gpulet.system.files import write_file
 
 T = TypeVar("T")
@@ -24,5 +24,13 @@ def read_record(path: Path, kind: type[T]) -> T | None:
         raise DamagedRecord(f"{path} cannot be read: {error}") from error
 
 
+def read_hint(path: Path, kind: type[T]) -> T | None:
+    """For a record that can be done without, so that a damaged one counts as missing."""
+    try:
+        return read_record(path, kind)
+    except DamagedRecord:
+        return None
+
+
 def write_record(path: Path, record: object) -> None:
-    write_file(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+    write_file(path, indented_json(record))

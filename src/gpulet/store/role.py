@@ -1,12 +1,11 @@
 """Whom the node's GPUs are for, so that they stay so while the API server is away."""
 
-import contextlib
 from pathlib import Path
 from typing import Literal
 
 from gpulet.model.base import Value
 from gpulet.model.hardware import Gpu
-from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.store.records import read_hint, write_record
 
 FILE = "role.json"
 
@@ -23,9 +22,7 @@ class Role(Value, frozen=True):
 
 
 def load_role(state_dir: Path) -> Role | None:
-    with contextlib.suppress(DamagedRecord):
-        return read_record(state_dir / FILE, Role)
-    return None
+    return read_hint(state_dir / FILE, Role)
 
 
 def save_role(state_dir: Path, role: Role) -> None:

@@ -1,13 +1,12 @@
 """The node as `gpulet-runtime` last saw it, so that a container's start need not load NVML."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Literal
 
 from gpulet.model.base import Value
 from gpulet.model.container import Supply
-from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.store.records import read_hint, write_record
 from gpulet.system.files import file_revision, read_if_present
 
 RECORD = "node.json"
@@ -46,10 +45,9 @@ class SeenNode(Value, frozen=True):
 
 
 def recall_supply(state_dir: Path, seen_by: str) -> Supply | None:
-    with contextlib.suppress(DamagedRecord):  # The next look replaces it.
-        node = read_record(toolkit_folder(state_dir) / RECORD, SeenNode)
-        if node and node.seen_by == seen_by and all(signs.still_hold() for signs in node.signs):
-            return node.supply
+    node = read_hint(toolkit_folder(state_dir) / RECORD, SeenNode)
+    if node and node.seen_by == seen_by and all(signs.still_hold() for signs in node.signs):
+        return node.supply
     return None
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpulet.model.base import Value
-from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.store.records import read_hint, write_record
 
 FILE = "validation.json"
 
@@ -17,9 +17,7 @@ class Unfinished(Value, frozen=True):
 
 def begin_round(state_dir: Path) -> int:
     """How many rounds in a row an agent did not live to finish."""
-    earlier = None
-    with contextlib.suppress(DamagedRecord):
-        earlier = read_record(state_dir / FILE, Unfinished)
+    earlier = read_hint(state_dir / FILE, Unfinished)
     rounds = earlier.rounds if earlier else 0
     with contextlib.suppress(OSError):
         write_record(state_dir / FILE, Unfinished(1, rounds + 1))

@@ -3,11 +3,10 @@
 import json
 import os
 
-import msgspec
-
 from gpulet.doctor.node.configs import parse_config
 from gpulet.doctor.node.evidence import Evidence
 from gpulet.doctor.secrets import without_secrets
+from gpulet.model.base import indented_json
 
 
 def files_of(evidence: Evidence) -> dict[str, bytes]:
@@ -22,5 +21,5 @@ def files_of(evidence: Evidence) -> dict[str, bytes]:
         facts = vars(evidence.driver) | {"observation": evidence.observation}
         del facts["log"]
         files["kernel.log"] = "".join(f"{line}\n" for line in evidence.driver.log).encode()
-        files["driver.json"] = msgspec.json.format(msgspec.json.encode(facts)) + b"\n"
+        files["driver.json"] = indented_json(facts)
     return files
