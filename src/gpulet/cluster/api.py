@@ -6,6 +6,7 @@ It speaks through http.client, since lightkube's client and its HTTP stack take 
 import contextlib
 import http.client
 import random
+import re
 import socket
 import ssl
 import time
@@ -28,6 +29,8 @@ WATCH_SECONDS = 300
 # A quiet connection whose peer has vanished is given up after a minute.
 KEEPIDLE = getattr(socket, "TCP_KEEPIDLE", 0x10)  # macOS has it under another name.
 KEEPALIVE = {KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
+MAX_DEPTH = 100
+STRING_OR_BRACKET = rb'"[^"\\]*(?:\\.[^"\\]*)*"?|([\[{])|([\]}])'
 
 REMEDIES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "check the service account's token, or the kubeconfig's user",
@@ -84,9 +87,24 @@ def timestamp(seconds: float) -> str:
 def decode(content: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Fields that `kind` lacks are skipped without being built, so a large object is cheap."""
     try:
-        return msgspec.json.decode(content, type=kind)
+        try:
+            return msgspec.json.decode(content, type=kind)
+        except RecursionError:
+            return msgspec.json.decode(_pruned(bytes(content)), type=kind)
     except BAD_JSON as error:
         raise ApiError(f"cannot understand the API server ({error}); check its address") from error
+
+
+def _pruned(content: bytes) -> bytes:
+    """With null for what nests too deeply, so that one tenant's claim cannot spoil a whole list."""
+    kept, start, depth = [], 0, 0
+    for token in re.finditer(STRING_OR_BRACKET, content):
+        if token[1] and (depth := depth + 1) == MAX_DEPTH + 1:
+            kept += [content[start : token.start()], b"null"]
+            start = len(content)
+        elif token[2] and (depth := depth - 1) == MAX_DEPTH:
+            start = token.end()
+    return b"".join([*kept, content[start:]])
 
 
 class Api:

@@ -12,7 +12,6 @@ from gpulet.model.dra import Allocation, ClaimName, Config, Result
 from gpulet.policy.resources import DRA_DRIVER
 
 RESOURCE_API = "/apis/resource.k8s.io/v1"
-TOO_DEEP = "a ResourceClaim's parameters nest too deeply to be read; delete that claim"
 
 
 class _Opaque(Value, frozen=True):
@@ -60,8 +59,6 @@ async def read_allocation(api: Api, claim: ClaimName, pool: str) -> Allocation |
     path = f"{RESOURCE_API}/namespaces/{namespace}/resourceclaims/{name}"
     try:
         found = await listing.get(api, path, _Claim)
-    except RecursionError:
-        raise ApiError(TOO_DEEP) from None
     except ApiError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             return None
@@ -72,7 +69,4 @@ async def read_allocation(api: Api, claim: ClaimName, pool: str) -> Allocation |
 async def list_allocations(api: Api, pool: str) -> list[Allocation]:
     """Reads every claim of the cluster, as no field selector tells their node."""
     claims = listing.items(api, f"{RESOURCE_API}/resourceclaims", _Claim, {}, lambda *_: None)
-    try:
-        return [found async for claim in claims if (found := claim.allocation_in(pool))]
-    except RecursionError:
-        raise ApiError(TOO_DEEP) from None
+    return [found async for claim in claims if (found := claim.allocation_in(pool))]
