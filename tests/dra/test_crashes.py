@@ -1,6 +1,8 @@
 """Prepare and unprepare, cut short after each thing that they change."""
 
 import itertools
+import os
+from stat import S_ISDIR
 
 import pytest
 
@@ -49,7 +51,7 @@ class Node:
         ]:
             monkeypatch.setattr(owner, name, self._step(getattr(owner, name)))
 
-    async def restart(self, steps=None):
+    async def restart(self, steps=None, lent=lambda gpu: True):
         self.steps_left = None
         inventory = await self.monitor.refresh()
         (self.gpu,) = (gpu.uuid for gpu in inventory.gpus if gpu.minor == 0)
@@ -57,7 +59,7 @@ class Node:
         snapshot = Snapshot(situation, Provisioner(self.folder).provide(situation))
         ledger = Ledger(self.folder, lambda: None)
         ledger.load()
-        await ledger.change(lent=frozenset(gpu.uuid for gpu in inventory.gpus))
+        await ledger.change(lent=frozenset(gpu.uuid for gpu in inventory.gpus if lent(gpu)))
         self.steps_left = steps
         return Preparer(lambda: snapshot, ledger, self.monitor)
 
@@ -146,3 +148,25 @@ async def test_an_instance_in_the_way_is_left_and_the_claim_keeps_nothing(node):
     with pytest.raises(GpuletError, match=r"a 7g\.80gb instance is in the place"):
         await preparer.prepare(CLAIM)
     assert node.state() == (["7g.80gb"], ["0"], 0, 0)
+
+
+async def test_a_claim_does_not_follow_its_name_to_a_gpu_of_the_device_plugin(node):
+    await (await node.restart()).prepare(CLAIM)
+    preparer = await node.restart(lent=lambda gpu: gpu.minor != 1)  # The minors have shifted.
+    await preparer.mend()
+    assert "gpu-1 is not given to DRA" in preparer.troubles["1234"]
+    with pytest.raises(GpuletError, match="gpu-1 is not given to DRA"):
+        await preparer.prepare(CLAIM)
+    assert not preparer.spec_path("1234").exists()
+
+
+async def test_the_folder_is_synced_only_for_what_the_kubelet_will_not_repeat(node, monkeypatch):
+    preparer, are_folders = await node.restart(), []
+    monkeypatch.setattr(os, "fsync", lambda fd: are_folders.append(S_ISDIR(os.fstat(fd).st_mode)))
+    await preparer.prepare(Allocation(CLAIM.claim, CLAIM.results[1:]))
+    assert are_folders == [False]
+    await preparer.prepare(Allocation(ClaimName("default", "slice", "5"), CLAIM.results[:1]))
+    assert are_folders[-1]
+    are_folders.clear()
+    await node.restart(lent=lambda gpu: gpu.minor < 2)
+    assert are_folders == [False, True]

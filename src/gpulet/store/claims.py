@@ -36,8 +36,11 @@ class ClaimsFile:
             self._is_damaged = os.path.lexists(self.path)
             return Checkpoint(1, is_lost=self._is_damaged)
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """With nothing to remember there is no file, and the next agent leaves DRA alone."""
+    def save(self, checkpoint: Checkpoint, *, must_last: bool = True) -> None:
+        """With nothing to remember there is no file, and the next agent leaves DRA alone.
+
+        Unless it `must_last`, a loss of power may bring back the checkpoint before it.
+        """
         if self._is_damaged:
             # A link, as with a rename a crash could leave no sign that anything was lost.
             self.path.with_name(SET_ASIDE + os.urandom(4).hex()).hardlink_to(self.path)
@@ -46,6 +49,8 @@ class ClaimsFile:
             self.path.unlink(missing_ok=True)
             return
         write_record(self.path, checkpoint)
+        if not must_last:
+            return
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)

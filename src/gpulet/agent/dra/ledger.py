@@ -40,8 +40,9 @@ class Ledger:
             self._on_change()
         async with self._saving:
             if (checkpoint := self.now) != self.saved:
+                must_last = _irreplaceable(checkpoint) != _irreplaceable(self.saved)
                 try:
-                    await off_loop(lambda: self.file.save(checkpoint))
+                    await off_loop(lambda: self.file.save(checkpoint, must_last=must_last))
                 except OSError as error:
                     raise GpuletError(
                         f"cannot write {self.file.path}: {error.strerror}; "
@@ -57,3 +58,9 @@ class Ledger:
 
     async def remove(self, uid: str) -> None:
         await self.change(claims={key: each for key, each in self.claims.items() if key != uid})
+
+
+def _irreplaceable(checkpoint: Checkpoint) -> object:
+    """After a reboot the kubelet has each claim prepared again, which restores all else."""
+    cuts = [claim.cuts for claim in checkpoint.claims.values() if claim.cuts]
+    return checkpoint.lent, checkpoint.is_lost, cuts

@@ -38,6 +38,10 @@ class Conflict(GpuletError):
     """Another claim has the device, which the scheduler takes to be free."""
 
 
+class NotLent(GpuletError):
+    """A name has its GPU's minor, which a reboot or a driver's reload can give to another."""
+
+
 class Preparer:
     def __init__(self, snapshot: Callable[[], Snapshot], ledger: Ledger, monitor: Monitor) -> None:
         self.cutter = Cutter(ledger, monitor)
@@ -116,9 +120,7 @@ class Preparer:
             if any(dra_parent_name(grant.device) in parents for grant in other.grants):
                 taken += ((target, "another claim") for target in self.targets(other))
         for grant in grants:
-            target = self.cutter.find(grant.device)
-            if target.gpu.uuid not in self._ledger.now.lent:
-                raise GpuletError(f"{target.name} is not given to DRA; make the claim anew")
+            target = self._lent_target(grant)
             if grant.is_admin:
                 continue
             if reason := dra_reason(target.gpu.uuid, target.uuid, self._snapshot().obstacles):
@@ -127,6 +129,12 @@ class Preparer:
                 if target.overlaps(other_target):
                     raise Conflict(f"{target.name} is not free: {holder} has {other_target.name}")
             taken.append((target, "this claim"))
+
+    def _lent_target(self, grant: Grant) -> Target:
+        target = self.cutter.find(grant.device)
+        if target.gpu.uuid not in self._ledger.now.lent:
+            raise NotLent(f"{target.name} is not given to DRA; make the claim anew")
+        return target
 
     async def _attempt(self, uid: str, *, leaving: bool) -> None:
         name = self._ledger.claims[uid].name
@@ -143,6 +151,12 @@ class Preparer:
         now, grants = self._snapshot(), self._ledger.claims[uid].grants
         if now.obstacles.node or now.provision.mounts is None:
             raise GpuletError(now.obstacles.node or "the agent is still looking for the driver")
+        try:
+            for grant in grants:
+                self._lent_target(grant)
+        except NotLent:
+            self._remove_spec(uid)
+            raise
         for grant in grants:
             if not grant.is_admin:
                 await self.cutter.provide(uid, grant.device)
