@@ -9,6 +9,7 @@ from gpulet.agent.control import MigCommand, send_mig_command
 from gpulet.config.settings import Settings
 from gpulet.errors import GpuletError
 from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL, Progress
+from gpulet.model.offers import Loan
 from gpulet.sim.node import write_tree
 from gpulet.store.mig_choice import MigChoice, save_mig_choice
 from tests.api_server import ApiServer
@@ -175,7 +176,7 @@ async def test_a_silent_api_server_delays_no_offer(tmp_path, monkeypatch, saved,
         save_mig_choice(tmp_path, MigChoice(1, saved))
     async with observing(booted(tmp_path, "a30x2")) as (monitor, until):
         inventory = (await until()).inventory
-        offering = Mock(snapshot=Mock(inventory=inventory))
+        offering = Mock(snapshot=Mock(inventory=inventory), loan=Loan())
         manager = mig_manager.MigManager(lambda: settings, offering, monitor, report, Mock())
         running = asyncio.create_task(manager.run())
         await eventually(lambda: manager.is_ready(inventory))

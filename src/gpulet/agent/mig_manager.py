@@ -180,6 +180,9 @@ class MigManager:
             self._tell(MigStatus(goal.name, Progress.PENDING, problem))
         elif isinstance(outline, InputError):
             self._tell(MigStatus(goal.name, Progress.FAILED, f"{outline}; nothing was changed"))
+        elif not outline.changes and self._lent() - self._offering.snapshot.provision.plan.dra:
+            reason = "waiting for DRA to give back GPUs, once no ResourceClaim is allocated them"
+            self._tell(MigStatus(goal.name, Progress.PENDING, reason, outline))
         elif not outline.changes:
             await self._source.remember(inventory)
             self._tell_of(goal, MigStatus(goal.name, Progress.SUCCESS, plan=outline))
@@ -215,7 +218,12 @@ class MigManager:
             self._offering.publish()
 
     def _plan(self, goal: Goal, inventory: Inventory, users: Collection[User] = ()) -> MigPlan:
-        return plan_mig(goal, self._settings(), inventory, users, self._source.places)
+        return plan_mig(goal, self._settings(), inventory, users, self._source.places, self._lent())
+
+    def _lent(self) -> frozenset[str]:
+        """A claim that is allocated one of these, and not yet prepared, shows as no user."""
+        loan, gpus = self._offering.loan, self._offering.snapshot.inventory.gpus
+        return frozenset(gpu.uuid for gpu in gpus if loan.is_unknown or gpu.uuid in loan.gpus)
 
     def _outline_of(self, goal: Goal) -> MigPlan | InputError:
         """A plan that knows of no pods. They change its steps, but not its GPUs."""
@@ -227,7 +235,7 @@ class MigManager:
             except InputError as error:
                 return error
 
-        return self._outline.get((goal, inventory, self._settings()), outline)
+        return self._outline.get((goal, inventory, self._settings(), self._lent()), outline)
 
     def _remaining(self) -> MigPlan:
         outline = self._outline_of(self._goal) if self._goal else None

@@ -55,7 +55,7 @@ class Offering:
         self._changed, self._replanned = Alarm(), Alarm()
         self._changing: set[str] = set()
         self._mps: dict[str, str | None] = {}
-        self._loan = Loan()
+        self.loan = Loan()
         self._runtime_is_fresh_until = 0.0
         self._handed_over: str | None = None
         self._vm_offers: tuple[Offer, ...] = ()
@@ -73,7 +73,7 @@ class Offering:
             self._replanned.ring()
 
     def lend(self, loan: Loan) -> None:
-        earlier, self._loan = self._loan, loan
+        earlier, self.loan = self.loan, loan
         self.holders.set_claimed(loan.holdings)
         if (loan.gpus, loan.daemons) != (earlier.gpus, earlier.daemons):
             self._replanned.ring()
@@ -95,10 +95,10 @@ class Offering:
             now = self.snapshot
             if now.provision.mounts is None:
                 continue  # An empty plan would stop the daemons that an earlier agent asked for.
-            if self._loan.is_unknown:
+            if self.loan.is_unknown:
                 continue  # So would one that lacks the daemons of claims.
-            plan = plan_mps(now.provision.plan.offers, now.settings, self._busy | self._loan.gpus)
-            plan = replace(plan, daemons=plan.daemons + self._loan.daemons)
+            plan = plan_mps(now.provision.plan.offers, now.settings, self._busy | self.loan.gpus)
+            plan = replace(plan, daemons=plan.daemons + self.loan.daemons)
             if plan != handed_over or is_down:
                 await hand_over(now.situation, handed_over := plan)
             if (problems := await mps_problems(now.situation, plan)) != self._mps:
@@ -120,7 +120,7 @@ class Offering:
             outdated=outdated(held, provision.plan.offers, self._ledger, provision.plan.dra),
             changing=frozenset(self._changing),
             mps=self._mps,
-            loan=self._loan,
+            loan=self.loan,
         )
         offers = withhold(provision.plan.offers, obstacles) + self._vm_offers
         self.snapshot = dataclasses.replace(

@@ -12,11 +12,18 @@ from gpulet.agent.offering import ADMISSION_SECONDS, Offering
 from gpulet.hardware.cuda.client import Checker, memory_obstacle
 from gpulet.hardware.monitor import Monitor
 from gpulet.model.hardware import Driver
-from gpulet.model.offers import Device
+from gpulet.model.offers import Device, Holding
 from gpulet.model.status import PluginState
 from gpulet.model.validation import VALIDATED_ANNOTATION, Outcome, Validation
 from gpulet.policy.health.state import Result, Validated
-from gpulet.policy.validation import Standing, due, node_outcome, standings, works_on_its_like
+from gpulet.policy.validation import (
+    Standing,
+    dra_offer,
+    due,
+    node_outcome,
+    standings,
+    works_on_its_like,
+)
 from gpulet.store.validation import begin_round, end_round
 from gpulet.system.tasks import Alarm, off_loop
 
@@ -45,6 +52,7 @@ class Validator:
         self._checking: Device | None = None
         self._must_yield = asyncio.Event()
         self._admissions = self._admissions_known = 0
+        self._claimed: tuple[Holding, ...] = ()
         self._retry_pause = FIRST_RETRY_SECONDS
         self._retry_at: float | None = None
 
@@ -62,7 +70,13 @@ class Validator:
         now, driver = self._offering.snapshot, self._driver()
         self._standings = []
         if driver and now.settings.validation_enabled:
-            self._standings = standings(now.offers, self._health.states, _version(driver))
+            # The snapshot may still show a slice that has gone with its claim.
+            gpus = (g for g in self._monitor.inventory.gpus if g.uuid in now.provision.plan.dra)
+            offers = (*now.offers, dra_offer(gpus, now.obstacles))
+            self._standings = standings(offers, self._health.states, _version(driver))
+        earlier, self._claimed = self._claimed, now.obstacles.loan.holdings
+        if set(self._claimed).difference(earlier):
+            self.on_allocate()  # Its slice cannot be cut while a check has the GPU.
         if driver and not self.is_pending:
             verdict = f"{_version(driver)}: {node_outcome(self.results.values())}"
             self._report.annotate({VALIDATED_ANNOTATION: verdict})
@@ -85,6 +99,7 @@ class Validator:
             await self._alarm.sleep(None)
             plugins = self._offering.plugins.statuses()
             is_advertised = any(each.state is PluginState.REGISTERED for each in plugins)
+            is_advertised |= bool(self._offering.loan.gpus)
             if is_advertised and (driver := self._driver()) and (devices := self._due()):
                 if self._is_time_to_retry():
                     self._retry_pause = min(2 * self._retry_pause, LONGEST_RETRY_SECONDS)

@@ -121,6 +121,8 @@ class Loan(Value, frozen=True):
     """If so, it may have any GPU."""
     holdings: tuple[Holding, ...] = ()
     daemons: tuple[MpsDaemon, ...] = ()
+    sliced: frozenset[str] = frozenset()
+    """The GPUs on which MIG slices were cut for claims."""
 
 
 class Terms(Value, frozen=True):

@@ -1,18 +1,36 @@
 """Which devices are to be validated, and what their results say together."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpulet.model.hardware import Gpu
 from gpulet.model.offers import Device, Offer
 from gpulet.model.validation import Outcome, Validation
 from gpulet.policy.health.state import Need, Record, State, validation_key
+from gpulet.policy.resources import DRA_DRIVER
+from gpulet.policy.withholding import Obstacles, dra_reason
 
 
 class Standing(NamedTuple):
     device: Device
     validation: Validation
     may_retry: bool = False
+
+
+def dra_offer(gpus: Iterable[Gpu], obstacles: Obstacles) -> Offer:
+    """The devices of DRA's GPUs that outlast claims, as `standings` takes them."""
+
+    def devices(gpu: Gpu) -> Iterator[Device]:
+        is_sliced = gpu.uuid in obstacles.loan.sliced
+        indexes = {gpu.uuid: str(gpu.index)}
+        if gpu.mig and gpu.mig.enabled and not is_sliced:
+            indexes = {part.uuid: f"{gpu.index}:{part.index}" for part in gpu.mig.devices}
+        for uuid, index in indexes.items():
+            reason = "claims have slices of it" if is_sliced else None
+            reason = reason or dra_reason(gpu.uuid, uuid, obstacles)
+            yield Device(uuid, uuid, index, gpu.uuid, DRA_DRIVER, withheld=reason)
+
+    return Offer(DRA_DRIVER, tuple(device for gpu in gpus for device in devices(gpu)))
 
 
 def standings(

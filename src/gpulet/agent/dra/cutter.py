@@ -68,6 +68,8 @@ class Cutter:
         )
         cut = Cut(gpu.uuid, target.profile.name, start, self.boot_id, restores_mode)
         await self._note(uid, name, cut)
+        async with self._monitor.postponing_release():
+            pass  # Validation gives way to a claim, and has now let go of the GPU.
         await self._monitor.set_mig_mode(gpu.uuid, True)
         device = await self._monitor.create_mig(gpu.uuid, cut.profile, start)
         await self._note(uid, name, replace(cut, uuid=device.uuid))

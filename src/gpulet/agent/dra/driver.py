@@ -113,8 +113,9 @@ class Driver:
         return self._offering.snapshot
 
     def _has_looked(self) -> bool:
+        """A node of virtual machines has offers, and never a driver."""
         now = self._snapshot()
-        return bool(now.provision.mounts or now.inventory.driver_problem)
+        return bool(now.provision.mounts or now.inventory.driver_problem or now.offers)
 
     def _can_start(self) -> bool:
         if not self._has_cluster:
@@ -187,8 +188,9 @@ class Driver:
             for grant in claim.grants
         )
         daemons = (daemon for claim in claims for daemon in claim.daemons)
+        sliced = frozenset(cut.gpu_uuid for cut in self._ledger.cuts)
         self._offering.lend(
-            Loan(checkpoint.lent, checkpoint.is_lost, tuple(holdings), tuple(daemons))
+            Loan(checkpoint.lent, checkpoint.is_lost, tuple(holdings), tuple(daemons), sliced)
         )
         self.follow()
 

@@ -43,13 +43,14 @@ def plan_mig(
     inventory: Inventory,
     users: Collection[User] = (),
     earlier: Mapping[str, Collection[Placement]] | None = None,
+    lent: Collection[str] = (),
 ) -> MigPlan:
     """Raises `InputError` if a GPU cannot have its layout. Devices go where they were `earlier`."""
     if goal.problem:
         raise InputError(goal.problem)
     listing = list_devices(inventory, settings)
     spared = dict.fromkeys(listing.excluded, "excluded") | dict.fromkeys(
-        listing.dra, "given to DRA"
+        [*listing.dra, *lent], "given to DRA"
     )
     layouts = wanted_layouts(goal.name, goal.configs, inventory.gpus)
     changes, notes = [], []

@@ -1,0 +1,71 @@
+"""DRA beside the agent's other work: validation, the MIG manager and passthrough."""
+
+import json
+
+from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL
+from gpulet.sim.state import Fault
+from tests.agent.test_passthrough import FOR_VMS, T4
+from tests.agent.test_validation import NODE, TAINT, annotation, settled
+from tests.dra.test_mig import SMALL, instances
+from tests.support import booted, eventually, healthy, status_when
+
+
+async def test_the_startup_taint_stays_until_dras_gpus_are_validated(node, rig, api):
+    api.put(NODE, {"spec": {"taints": [TAINT]}})
+    machine = booted(rig.state_dir, "t4x4")
+    machine.inject("1", Fault.MISCOMPUTE)
+    await node.serve("t4x4")
+    await eventually(lambda: not api.get(NODE)["spec"]["taints"])
+    assert annotation(api) == "550.163.01: failed"
+    await settled(rig, passed=3, failed=1)
+    await eventually(lambda: len(api.devices()) == 3)
+    assert machine.find_gpu("1") not in str(api.devices())
+
+
+async def test_instances_that_were_there_are_validated(node, rig):
+    await node.serve("a100-mig")
+    status = await status_when(rig, lambda status: status.devices)
+    results = await settled(rig, passed=len(status.devices))
+    assert results.keys() == {device.index for device in status.devices}
+
+
+async def test_a_claims_slice_is_not_validated_and_leaves_its_gpus_result(node, rig):
+    await node.serve("h100x8")
+    results = await settled(rig, passed=8)
+    claim = await node.claim("job", SMALL)
+    assert (await status_when(rig, lambda s: SMALL in str(s.devices))).validation == results
+    await node.unprepare(claim)
+    assert (await rig.status()).validation == results
+    assert rig.log().count("validation passed") == 8
+
+
+async def test_the_mig_manager_waits_for_a_claim_that_is_only_allocated(node, rig, api):
+    def state():
+        return api.get(NODE)["metadata"]["labels"].get(STATE_LABEL)
+
+    await node.serve("a30x2", "all", "--mig-strategy=mixed")
+    claim = api.allocate("job", "gpu-0")
+    node.configure([])
+    api.put(NODE, {"metadata": {"labels": {CONFIG_LABEL: "all-1g.6gb"}}})
+    await healthy(rig, 4, "nvidia.com/mig-1g.6gb")
+    assert instances(rig) is None
+    await status_when(rig, lambda status: "waiting for DRA" in status.mig.summary)
+    assert not (await node.prepare(claim))[0].error
+
+    await node.unprepare(claim)
+    api.delete_claim(claim)
+    await healthy(rig, 8, "nvidia.com/mig-1g.6gb")
+    await eventually(lambda: state() == "success")
+
+
+async def test_an_agent_that_restarts_on_a_node_of_vms_becomes_ready(node, rig, api):
+    agent = await node.serve("t4x4")
+    node.config.write_text(json.dumps({"dra": {"devices": "all"}} | FOR_VMS))
+    await healthy(rig, 4, T4)
+    await eventually(lambda: not api.devices())
+    agent.kill()
+    agent.wait()
+    node.start_agent("t4x4", "all", "--workloads-enabled", "--workloads-default=vm-passthrough")
+    await node.register()
+    await status_when(rig, lambda status: status.ready and "virtual machines" in status.summary)
+    assert not api.devices()
