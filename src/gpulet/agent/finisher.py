@@ -85,7 +85,7 @@ class Finisher:
             creation, cuts = await self._unreported.get()
             pod, container, overridden = creation.pod, creation.name, creation.overridden
             for cut in cuts:
-                log.info("%s/%s, container %s: %s", pod.namespace, pod.name, container, cut.message)
+                log.info("%s, container %s: %s", pod, container, cut.message)
             try:
                 asked = await asked_by_spec(api, pod, container, cuts, overridden) if api else ()
                 for cut in asked:

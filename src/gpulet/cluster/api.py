@@ -24,6 +24,7 @@ from gpulet.errors import GpuletError, InputError
 from gpulet.model.base import BAD_JSON
 from gpulet.system.tasks import off_loop
 
+CLUSTER_POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
 REQUEST_SECONDS = 15.0
 WATCH_SECONDS = 300
 # A quiet connection whose peer has vanished is given up after a minute.

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from gpulet.cluster.api import Api, Request, api_path, decode
+from gpulet.cluster.api import Api, Request, decode
+from gpulet.cluster.pods import pod_path
 from gpulet.model.cluster import PodName
 from gpulet.model.container import Cut
 
@@ -41,8 +42,7 @@ async def asked_by_spec(
     api: Api, pod: PodName, container: str, cuts: tuple[Cut, ...], overridden: set[str]
 ) -> list[Cut]:
     """Without reading Secrets, `envFrom` shows only in the image's variables that it overrode."""
-    path = api_path("namespaces", pod.namespace, "pods", pod.name)
-    found = decode(await api.send(Request("GET", path)), _Pod)
+    found = decode(await api.send(Request("GET", pod_path(pod))), _Pod)
     spec = found.spec
     asked = {("annotation", key) for key in found.metadata.annotations}
     for each in (*spec.containers, *spec.initContainers, *spec.ephemeralContainers):

@@ -33,7 +33,7 @@ class Pod(msgspec.Struct):
 async def read_pod(api: Api, name: PodName) -> Pod | None:
     """`None` if the pod is gone."""
     try:
-        return decode(await api.send(Request("GET", _path(name))), Pod)
+        return decode(await api.send(Request("GET", pod_path(name))), Pod)
     except ApiError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             return None
@@ -58,7 +58,7 @@ async def evict(api: Api, name: PodName, uid: str | None, node_name: str) -> str
                 "metadata": {"namespace": name.namespace, "name": name.name},
                 "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
             }
-            await api.send(Request("POST", f"{_path(name)}/eviction", body=eviction))
+            await api.send(Request("POST", f"{pod_path(name)}/eviction", body=eviction))
     except ApiError as error:
         # A disruption budget's refusal is among the rest, in the API server's own words.
         if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
@@ -66,5 +66,5 @@ async def evict(api: Api, name: PodName, uid: str | None, node_name: str) -> str
     return None
 
 
-def _path(name: PodName) -> str:
+def pod_path(name: PodName) -> str:
     return api_path("namespaces", name.namespace, "pods", name.name)

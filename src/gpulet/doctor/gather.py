@@ -14,11 +14,10 @@ from gpulet.doctor.objects import ConfigMap, Event, Node, Pod, Quota, RuntimeCla
 from gpulet.doctor.reader import Reader, T
 from gpulet.doctor.reports import weigh_reports
 from gpulet.doctor.resources import gpu_counts, gpus_offered, wants_gpu
-from gpulet.doctor.target import CLUSTER, KINDS, Target, object_path
+from gpulet.doctor.target import APPS, CLUSTER, CORE, KINDS, Target, object_path
 from gpulet.errors import InputError
 from gpulet.model.findings import Unchecked
 
-CORE, APPS = "/api/v1", "/apis/apps/v1"
 RUNTIME_CLASSES = "/apis/node.k8s.io/v1/runtimeclasses"
 UNFINISHED = "status.phase!=Succeeded"
 CREATE_FAILED, SANDBOX_FAILED = "FailedCreate", "FailedCreatePodSandBox"

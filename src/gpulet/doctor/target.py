@@ -6,14 +6,15 @@ from gpulet.errors import InputError, suggest
 from gpulet.model.base import Value
 
 CLUSTER = "cluster"
+CORE, APPS = "/api/v1", "/apis/apps/v1"
 # The API group and the short name of each kind.
 KINDS = {
-    "pod": ("/api/v1", "po"),
-    "node": ("/api/v1", "no"),
-    "deployment": ("/apis/apps/v1", "deploy"),
-    "replicaset": ("/apis/apps/v1", "rs"),
-    "statefulset": ("/apis/apps/v1", "sts"),
-    "daemonset": ("/apis/apps/v1", "ds"),
+    "pod": (CORE, "po"),
+    "node": (CORE, "no"),
+    "deployment": (APPS, "deploy"),
+    "replicaset": (APPS, "rs"),
+    "statefulset": (APPS, "sts"),
+    "daemonset": (APPS, "ds"),
     "job": ("/apis/batch/v1", "job"),
 }
 

@@ -6,19 +6,19 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
+from gpulet.cluster.api import CLUSTER_POLICIES
 from gpulet.doctor import stack
 from gpulet.doctor.checks.case import Case
 from gpulet.doctor.checks.pod_spec import variable_for_request
 from gpulet.doctor.evidence import Evidence
-from gpulet.doctor.gather import APPS, CORE, UNFINISHED
+from gpulet.doctor.gather import UNFINISHED
 from gpulet.doctor.objects import ConfigMap, Pod
 from gpulet.doctor.reader import Reader
 from gpulet.doctor.resources import wants_gpu
-from gpulet.doctor.target import Target, object_path
+from gpulet.doctor.target import APPS, CORE, Target, object_path
 from gpulet.errors import GpuletError
 from gpulet.migrate.source import Manifest, Source, from_manifests
 
-POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
 # The plugin's chart also runs feature discovery and MPS from this image.
 PLUGIN_IMAGE = "k8s-device-plugin"
 
@@ -27,7 +27,7 @@ Reliance = Counter[tuple[str, str]]
 
 
 async def find_source(reader: Reader) -> Source:
-    found = await reader.collect("ClusterPolicies", POLICIES, Manifest)
+    found = await reader.collect("ClusterPolicies", CLUSTER_POLICIES, Manifest)
     if found is None and reader.last_status == HTTPStatus.NOT_FOUND:
         reader.unchecked.pop()  # A cluster without the operator has no such kind.
         found = []

@@ -71,6 +71,9 @@ class PodName(Value, frozen=True):
     namespace: str
     name: str
 
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
 
 class Event(Value, frozen=True):
     reason: str

@@ -74,7 +74,7 @@ class Workload(Value, frozen=True):
     has_empty_dir: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name.namespace}/{self.name.name}"
+        return str(self.name)
 
 
 class Pool(Value, frozen=True):

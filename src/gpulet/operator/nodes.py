@@ -7,9 +7,9 @@ from http import HTTPStatus
 from gpulet.cluster.api import Api, ApiError, Request, api_path
 from gpulet.cluster.fleet_objects import Object, workload_of
 from gpulet.cluster.listing import items
-from gpulet.cluster.pods import evict
+from gpulet.cluster.pods import evict, pod_path
 from gpulet.errors import InputError
-from gpulet.model.cluster import VGPU, WORKLOAD_LABEL
+from gpulet.model.cluster import VGPU, WORKLOAD_LABEL, PodName
 from gpulet.model.fleet import GpuNode, NodeChange, Workload
 from gpulet.operator.drivers import Drivers
 from gpulet.operator.intent import Intent
@@ -140,7 +140,7 @@ class Nodes:
             if refusal := await evict(self._api, pod.name, pod.uid, name):
                 self._eviction_notice.report(f"{name}: cannot evict {pod} yet: {refusal}")
         if change.delete_driver and (driver := case.pod):
-            path = api_path("namespaces", driver.namespace, "pods", driver.name)
+            path = pod_path(PodName(driver.namespace, driver.name))
             pods = self._view.driver_pods
             if await pods.delete(path, pods.items.get(driver.uid, driver)):
                 log.info("%s: deleted the driver's pod %s", name, driver.name)

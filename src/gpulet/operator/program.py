@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Awaitable
 
 from gpulet import __version__
-from gpulet.cluster.api import Api, ApiError, Request, timestamp
+from gpulet.cluster.api import CLUSTER_POLICIES, Api, ApiError, Request, timestamp
 from gpulet.cluster.lease import Election, Terms
 from gpulet.cluster.retries import Backoff
 from gpulet.model.cluster import Condition
@@ -17,7 +17,7 @@ from gpulet.model.fleet import ClusterPolicy
 from gpulet.operator.agent_files import AgentFiles
 from gpulet.operator.intent import Intent, read_intent
 from gpulet.operator.nodes import Nodes
-from gpulet.operator.view import POLICIES, Release, View
+from gpulet.operator.view import Release, View
 from gpulet.policy.cluster_policy.status import (
     fleet_conditions,
     ignored_conditions,
@@ -124,5 +124,7 @@ class Operator:
 
     def _status_patch(self, policy: ClusterPolicy, conditions: list[Condition]) -> list[Request]:
         status = policy_status(policy, self._release.namespace, conditions, timestamp(time.time()))
-        request = Request("PATCH", f"{POLICIES}/{policy.name}/status", body={"status": status})
+        request = Request(
+            "PATCH", f"{CLUSTER_POLICIES}/{policy.name}/status", body={"status": status}
+        )
         return [request] if status != policy.status else []

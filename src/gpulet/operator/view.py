@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpulet.cluster import fleet_objects as objects
-from gpulet.cluster.api import Api, api_path
+from gpulet.cluster.api import CLUSTER_POLICIES, Api, api_path
 from gpulet.cluster.mirror import Mirror
 from gpulet.model.fleet import ClusterPolicy, DriverPod, GpuNode
 from gpulet.policy.driver_daemon_set import COMPONENT, COMPONENT_LABEL
 from gpulet.policy.labels import PRESENT_LABEL
 from gpulet.system.tasks import Alarm
 
-POLICIES = "/apis/nvidia.com/v1/clusterpolicies"
 # Helm and OLM both give it this name.
 NVIDIA_OPERATOR = "gpu-operator"
 
@@ -46,7 +45,7 @@ class View:
         self.changed = Alarm()
         self.stale_nodes: set[str] = set()
         self._pods_by_node: defaultdict[str, dict[str, DriverPod]] = defaultdict(dict)
-        self.policies = Mirror(api, POLICIES, {}, objects.read_policy, self._ring)
+        self.policies = Mirror(api, CLUSTER_POLICIES, {}, objects.read_policy, self._ring)
         self.config_maps = Mirror(api, release.config_maps, {}, objects.read_config_map, self._ring)
         self.daemon_sets = Mirror(api, release.daemon_sets, {}, objects.read_daemon_set, self._ring)
         with_gpus = {"labelSelector": f"{PRESENT_LABEL}=true"}

@@ -28,7 +28,7 @@ class Trespass:
         deed = f"has a process on {self.device}, which it was not allocated"
         if pod is None:
             return Leak("process", f"the pod with UID {self.pod_uid} {deed}", self.gpu_uuid)
-        message = f"pod {pod.namespace}/{pod.name} {deed}"
+        message = f"pod {pod} {deed}"
         return Leak("process", message, self.gpu_uuid, pod.namespace, pod.name)
 
 

@@ -21,7 +21,7 @@ def judge(node: Evidence) -> NodeReport:
     by_pod: dict[str, list[Finding]] = {}
     for admission in node.kubelet.admissions:
         uid, pod = admission.reply.pod_uid, admission.pod
-        subject = f"pod/{pod.namespace}/{pod.name}" if pod else f"pod/{uid}"
+        subject = f"pod/{pod or uid}"
         for check in pods.CHECKS:
             for each in check(node, admission):
                 by_pod.setdefault(uid, []).append(replace(each, subject=subject))

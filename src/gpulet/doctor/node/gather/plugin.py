@@ -32,7 +32,7 @@ def read_nvidia_plugin(host: Host, kubelet: KubeletEvidence) -> NvidiaPlugin | N
             source = "the replies in the kubelet's checkpoint"
             return NvidiaPlugin(strategies, source, len(processes))
     if pod and not (processes or kubelet.nvidia_sockets):
-        source = f"its default, since pod {pod.namespace}/{pod.name} is not running"
+        source = f"its default, since pod {pod} is not running"
         return NvidiaPlugin(DEFAULT_STRATEGIES, source)
     host.skip(
         "whether the runtime acts on the device plugin's strategy",
