@@ -1,5 +1,6 @@
 """A real agent process against the stand-in kubelet."""
 
+import asyncio
 import contextlib
 import signal
 import socket
@@ -164,3 +165,12 @@ async def test_sigterm_exits_cleanly_and_keeps_the_mount_sources(rig):
     assert agent.returncode == 0
     assert not own_sockets(rig) and not (rig.state_dir / "agent.sock").exists()
     assert all((rig.folder / mount.host_path).exists() for mount in reply.mounts)
+
+
+async def test_a_server_that_is_cancelled_while_it_starts_does_not_stay(short_path):
+    starting = asyncio.create_task(rpc.serve(short_path / "a.sock", {}))
+    await asyncio.sleep(0)
+    starting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await starting
+    assert not is_listening(short_path / "a.sock")

@@ -1,5 +1,6 @@
 """The kubelet's gRPC methods, and how to call and serve them over Unix sockets."""
 
+import asyncio
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -108,5 +109,12 @@ async def serve(socket: Path, handlers: Handlers) -> grpc.aio.Server:
         server.add_insecure_port(target(socket))
     except RuntimeError as error:
         raise OSError(f"cannot create the socket {socket}") from error
-    await server.start()
+    starting = asyncio.ensure_future(server.start())
+    try:
+        await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        # It would start all the same, with nobody to stop it.
+        await starting
+        await server.stop(grace=None)
+        raise
     return server
