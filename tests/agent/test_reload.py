@@ -5,6 +5,7 @@ import pytest
 
 from gpulet.sim.state import Fault
 from gpulet.store.terms import load_terms
+from tests.soak.kubelet import CheckpointingKubelet
 from tests.support import (
     eventually,
     healthy,
@@ -139,5 +140,22 @@ async def test_a_pod_keeps_its_claim_on_a_gpu_that_was_lost_when_the_agent_start
     rig.node.clear("1")
     await rig.kubelet.until(lambda: len(rig.kubelet.devices["nvidia.com/gpu"]) == 3, 25)
     assert rig.node.find_gpu("1") not in rig.kubelet.healthy()
+    del rig.kubelet.pods["pod"]
+    await healthy(rig, 3)
+
+
+async def test_the_stored_reply_tells_the_gpu_of_a_mig_device_whose_terms_were_not_stored(rig):
+    await rig.kubelet.stop()
+    rig.kubelet = CheckpointingKubelet(rig.folder)
+    await rig.kubelet.start()
+    (rig.state_dir / "terms.json/in-the-way").mkdir(parents=True)
+    config = {"flags": {"migStrategy": "mixed"}}
+    agent = await serving_config(rig, "a100-mig", config, {"gpu": 2, "mig-3g.20gb": 1})
+    await rig.kubelet.admit("pod", 1, "nvidia.com/mig-3g.20gb")
+    agent.kill()
+    await rig.kubelet.until(lambda: not rig.kubelet.channels)
+    rig.node.set_mig("1", None)
+    await serving_config(rig, "a100-mig", config, {"gpu": 2})
+    assert len(rig.kubelet.devices["nvidia.com/gpu"]) == 3
     del rig.kubelet.pods["pod"]
     await healthy(rig, 3)

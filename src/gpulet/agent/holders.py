@@ -57,8 +57,8 @@ class Holders:
         async with self._reading:
             listed = await list_holdings(self._sockets.pod_resources) or []
             recorded = read_checkpoint(self._sockets.registration.parent)
-            uids = {_key(each): each.pod_uid for each in recorded}
-            named = [replace(each, pod_uid=uids.get(_key(each))) for each in listed]
+            records = {_key(each): each for each in recorded}
+            named = [_with_record(each, records.get(_key(each))) for each in listed]
             known = {(each.resource, each.device_id) for each in listed}
             unnamed = [each for each in recorded if (each.resource, each.device_id) not in known]
             self.listed = (*named, *unnamed)
@@ -69,6 +69,10 @@ class Holders:
         known = {(each.namespace, each.claim, each.device_id) for each in self.listed if each.claim}
         unlisted = (h for h in self._claimed if (h.namespace, h.claim, h.device_id) not in known)
         self.holdings = (*self.listed, *unlisted)
+
+
+def _with_record(listed: Holding, record: Holding | None) -> Holding:
+    return replace(record, namespace=listed.namespace, pod=listed.pod) if record else listed
 
 
 def _key(holding: Holding) -> tuple[str, str, str | None]:

@@ -7,15 +7,11 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from gpulet.config.sections import VENDOR_PREFIX
-from gpulet.kubelet import checkpoint
 from gpulet.kubelet.api.device_plugin_pb2 import ContainerAllocateResponse
+from gpulet.kubelet.checkpoint import CHECKPOINT, Entry
 from gpulet.model.base import BAD_JSON
 from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
 from gpulet.model.offers import Holding
-
-
-class Entry(checkpoint.Entry, kw_only=True):
-    AllocResp: bytes | None = None
 
 
 class Data(msgspec.Struct):
@@ -45,7 +41,7 @@ class StoredReply:
 
 def read_replies(plugin_dir: Path) -> tuple[list[StoredReply], list[str]]:
     """For NVIDIA's resources, and the names of those. Raises `OSError` or `ValueError`."""
-    content = (plugin_dir / checkpoint.CHECKPOINT).read_bytes()
+    content = (plugin_dir / CHECKPOINT).read_bytes()
     try:
         data = msgspec.json.decode(content, type=Checkpoint).Data
         entries = (e for e in data.PodDeviceEntries or () if _is_nvidia(e.ResourceName))

@@ -12,6 +12,11 @@ from gpulet.policy.resources import WHOLE_PLATFORMS, dra_name, dra_parent_name, 
 REPLICA = re.compile(r"(.*?)(?:(::|/vgpu)(\d+))?", re.DOTALL)
 
 
+class MigHolding(Holding, frozen=True):
+    nodes: tuple[str, ...] = ()
+    """Those in its stored reply, which still tell the GPU once the MIG device is gone."""
+
+
 @dataclass(frozen=True)
 class Held:
     holding: Holding
@@ -59,7 +64,17 @@ def locate(
         place = by_uuid.get(name) or (by_short_name.get(name) if is_ours else None)
         if place := place or vanished.get((holding.resource, name)):
             held.append(Held(holding, *place))
+        elif isinstance(holding, MigHolding):  # Its terms were never stored, as on a full disk.
+            held += (
+                Held(holding, gpu.uuid, gpu.uuid)
+                for gpu in inventory.gpus
+                if any(node.container_path in holding.nodes for node in gpu.nodes)
+            )
     return held
+
+
+def is_mig_id(device_id: str) -> bool:
+    return device_id.startswith("MIG-") or "/gi" in device_id
 
 
 def outdated(
