@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from gpulet import __version__
 from gpulet.cli.cdi_parser import add_cdi_commands
 from gpulet.cli.doctor_parser import add_doctor_command
-from gpulet.cli.migrate_parser import add_migrate_command
 from gpulet.cli.mig_parser import add_mig_commands
+from gpulet.cli.migrate_parser import add_migrate_command
 from gpulet.cli.sim_parser import add_sim_commands
 from gpulet.config.options import TRUTH_VALUES, Option
 from gpulet.config.resolve import Given, read_given
