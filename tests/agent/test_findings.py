@@ -27,7 +27,7 @@ async def test_the_annotation_follows_the_node_and_keeps_gkes(rig, server):
     (well,) = await eventually(lambda: published(server), 30)
     assert well.findings == () and well.facts.strategies == ("native",)
     assert well.facts.driver_version == rig.node.state().driver.version
-    assert well.facts.driver_loaded_at and well.facts.has_gpu and not well.facts.agent_is_pod
+    assert well.facts.has_gpu and not well.facts.agent_is_pod
 
     rig.node.raise_xid("1", 48)
     await eventually(lambda: len(published(server)) > 1, 30)

@@ -72,8 +72,9 @@ async def test_a_rival_writer_is_named_once_and_new_wishes_do_not_wait(
     client.want(EIGHT)
     await eventually(lambda: undo_until_patches(8))
     assert ["another program" in line for line in warnings()] == [True]
-    monkeypatch.setattr(retries.Backoff, "next_pause", lambda _: 3600)
-    await eventually(lambda: labels(server)[COUNT] == "8")
+    long_pauses = []
+    monkeypatch.setattr(retries.Backoff, "next_pause", lambda _: long_pauses.append(1) or 3600)
+    await eventually(lambda: undo_until_patches(0) and long_pauses)
     client.want(NodeWishes({COUNT: "4"}))
     await eventually(lambda: labels(server)[COUNT] == "4")
 

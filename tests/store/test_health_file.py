@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpulet.policy.health.state import Record
-from gpulet.store.health import FILE, SET_ASIDE, HealthFile, Ledger
+from gpulet.store.health import FILE, HealthFile, Ledger
 
 
 def ledger(boot_id):
@@ -24,7 +24,7 @@ def test_a_damaged_or_newer_file_is_set_aside_and_reported_until_it_is_deleted(t
     assert file.load() == Ledger(1)
     for boot_id in "abc":
         file.save(ledger(boot_id))
-    (kept,) = tmp_path.glob(f"{SET_ASIDE}*")
+    (kept,) = tmp_path.glob(f"{FILE}.unreadable-*")
     assert kept.read_bytes() == content
     restarted = HealthFile(tmp_path)
     assert str(kept) in file.problem and str(kept) in restarted.problem

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from gpulet.agent.machine import real_host
 from gpulet.agent.snapshot import Snapshot
+from gpulet.hardware.machine import real_host
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.model.cluster import Event, PodName
 from gpulet.model.status import PluginState, ResourceStatus

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from gpulet.agent.containers import Containers
 from gpulet.agent.holders import Holders
-from gpulet.agent.machine import real_host
 from gpulet.agent.snapshot import Snapshot
 from gpulet.hardware import cgroups
-from gpulet.hardware.machine import Root
+from gpulet.hardware.machine import Root, real_host
 from gpulet.hardware.monitor import Monitor
 from gpulet.hardware.processes import is_mps_server, process_file
 from gpulet.kubelet.pod_logs import CONTAINER_LOGS, POD_LOGS, pod_names, pod_uid_of

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from gpulet.agent.machine import real_host
 from gpulet.agent.provisioner import Situation
+from gpulet.hardware.machine import real_host
 from gpulet.hardware.mps import CONTROL_PROGRAM, gpu_problems
 from gpulet.model.mps import MpsPlan
 from gpulet.policy.delivery import mps_mounts

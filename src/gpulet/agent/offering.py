@@ -5,15 +5,14 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from gpulet.agent.holders import Holders
 from gpulet.agent.journal import Journal
-from gpulet.agent.machine import read_runtime
 from gpulet.agent.mps_watch import hand_over, mps_problems
 from gpulet.agent.provisioner import Provision, Provisioner, Situation
+from gpulet.agent.runtime_setup import read_runtime
 from gpulet.agent.snapshot import Snapshot
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.plugins import Plugins
@@ -46,7 +45,7 @@ class Offering:
         self.plugins = Plugins(sockets, on_allocate)
         self.holders = Holders(sockets, on_change=self._on_holdings)
         self._faults, self._on_publish = faults, on_publish
-        self._state_dir = Path(situation.settings.state_dir).absolute()
+        self._state_dir = situation.settings.state_path
         self._provisioner = Provisioner(self._state_dir)
         self._ledger = self._saved_ledger = load_terms(self._state_dir)
         self._busy: set[str] = set()

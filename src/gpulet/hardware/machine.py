@@ -96,8 +96,13 @@ class Machine:
         return self.seen(path) is not None
 
 
+def real_host(settings: Settings) -> Root:
+    """The container runtime and its files are real even where the GPUs are simulated."""
+    return Root("/", os.path.abspath(settings.host_root))
+
+
 def real_machine(settings: Settings) -> Machine:
-    host = Root("/", os.path.abspath(settings.host_root))
+    host = real_host(settings)
     driver_root = _driver_root(settings, host)
     if driver_root and driver_root.on_host == "/" and host.seen_at == "/":
         host = driver_root

@@ -52,8 +52,6 @@ class NodeFacts(Value, frozen=True, omit_defaults=True):
     has_gpu: bool = True
     platform: str | None = None
     driver_version: str | None = None
-    driver_loaded_at: float | None = None
-    """When the agent first saw this version, in Unix seconds."""
     cuda_version: str | None = None
     strategies: tuple[str, ...] = ()
     """Of the device plugin in use."""

@@ -5,10 +5,13 @@ from pathlib import Path
 
 from gpulet.model.dra import Checkpoint
 from gpulet.store import CLAIMS_FILE
-from gpulet.store.records import DamagedRecord, read_record, write_record
-from gpulet.system.files import list_if_present
-
-SET_ASIDE = f"{CLAIMS_FILE}.unreadable-"
+from gpulet.store.records import (
+    DamagedRecord,
+    damaged_copies,
+    name_for_damaged,
+    read_record,
+    write_record,
+)
 
 
 class ClaimsFile:
@@ -19,8 +22,7 @@ class ClaimsFile:
     @property
     def problem(self) -> str | None:
         """Lasts until someone has deleted the files that were set aside."""
-        folder = self.path.parent
-        kept = [str(folder / n) for n in list_if_present(folder) if n.startswith(SET_ASIDE)]
+        kept = list(map(str, damaged_copies(self.path)))
         return (
             "the DRA checkpoint could not be read, so MIG slices cut before then will outlive "
             f"their claims; destroy those once they are free, and delete {', '.join(kept)}"
@@ -43,7 +45,7 @@ class ClaimsFile:
         """
         if self._is_damaged:
             # A link, as with a rename a crash could leave no sign that anything was lost.
-            self.path.with_name(SET_ASIDE + os.urandom(4).hex()).hardlink_to(self.path)
+            name_for_damaged(self.path).hardlink_to(self.path)
             self._is_damaged = False
         if checkpoint == Checkpoint(1):
             self.path.unlink(missing_ok=True)

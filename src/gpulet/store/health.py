@@ -14,11 +14,10 @@ import msgspec
 
 from gpulet.model.base import Value
 from gpulet.policy.health.state import Record
-from gpulet.store.records import DamagedRecord, read_record
-from gpulet.system.files import list_if_present, make_folder
+from gpulet.store.records import DamagedRecord, damaged_copies, name_for_damaged, read_record
+from gpulet.system.files import make_folder
 
 FILE = "health.json"
-SET_ASIDE = f"{FILE}.unreadable-"
 RESERVED_BYTES = 128 << 10
 
 
@@ -36,9 +35,7 @@ class HealthFile:
         self._spare = state_dir / f".{FILE}.spare"
         self._damage: str | None = None
         self._is_in_the_way = False
-        self._set_aside = [
-            state_dir / name for name in list_if_present(state_dir) if name.startswith(SET_ASIDE)
-        ]
+        self._set_aside = damaged_copies(self.path)
 
     @property
     def problem(self) -> str | None:
@@ -79,9 +76,7 @@ class HealthFile:
             os.close(folder)
 
     def _move_aside(self) -> None:
-        self._set_aside.append(
-            self.path.rename(self.path.with_name(SET_ASIDE + os.urandom(4).hex()))
-        )
+        self._set_aside.append(self.path.rename(name_for_damaged(self.path)))
         self._is_in_the_way = False
 
     def _fill_spare(self, content: bytes) -> None:

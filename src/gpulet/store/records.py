@@ -1,14 +1,18 @@
 """Small JSON files in the state folder. Each carries a format version."""
 
+import os
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from gpulet.model.base import BAD_JSON, indented_json
-from gpulet.system.files import write_file
+from gpulet.system.files import list_if_present, write_file
 
 T = TypeVar("T")
+
+
+SET_ASIDE = ".unreadable-"
 
 
 class DamagedRecord(Exception):
@@ -34,3 +38,13 @@ def read_hint(path: Path, kind: type[T]) -> T | None:
 
 def write_record(path: Path, record: object) -> None:
     write_file(path, indented_json(record))
+
+
+def name_for_damaged(path: Path) -> Path:
+    """Where to keep a file that cannot be read, so that it is never overwritten."""
+    return path.with_name(path.name + SET_ASIDE + os.urandom(4).hex())
+
+
+def damaged_copies(path: Path) -> list[Path]:
+    names = list_if_present(path.parent)
+    return [path.with_name(name) for name in names if name.startswith(path.name + SET_ASIDE)]

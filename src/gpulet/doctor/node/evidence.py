@@ -50,7 +50,6 @@ class DriverEvidence:
     """The kernel's lines about the driver."""
     denial: str | None
     """SELinux's record of refusing a container a GPU."""
-    first_seen_at: float | None
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,6 @@ def _facts(node: Evidence) -> NodeFacts:
         has_gpu=node.driver.has_hardware,
         platform=node.driver.platform,
         driver_version=(found and found.version) or node.driver.module_version,
-        driver_loaded_at=node.driver.first_seen_at,
         cuda_version="{}.{}".format(*found.cuda_version) if found and found.cuda_version else None,
         strategies=node.strategies,
         handlers={"runc": None} | handlers if engines else None,

@@ -8,7 +8,7 @@ from gpulet.doctor.node.evidence import Card, DriverEvidence
 from gpulet.doctor.node.gather.host import AS_ROOT, Host
 from gpulet.hardware import kernel
 from gpulet.hardware.device_nodes import NEEDED_BY_CUDA
-from gpulet.hardware.driver.installation import NVML, Installation
+from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.driver.search import find_driver
 from gpulet.hardware.kernel_log import LOG_PATH, MAX_RECORD_BYTES
 from gpulet.hardware.machine import DriverUnavailable, Machine
@@ -16,7 +16,6 @@ from gpulet.hardware.pci import BusScan, is_gpu_class
 from gpulet.hardware.symbols import exported
 from gpulet.model.hardware import Inventory, Platform
 from gpulet.model.health import Observation
-from gpulet.store.driver_links import DriverLinks
 from gpulet.system.files import read_if_present
 
 # NVIDIA's plugin calls these without looking first. Every NVML has the first.
@@ -70,7 +69,6 @@ def read_driver(host: Host, observation: Observation | None, has_gpulet: bool) -
         missing_symbols=_missing_symbols(installation) if installation and not has_gpulet else (),
         log=_kernel_log(host) if has_hardware and wants_log else (),
         denial=_denial(host),
-        first_seen_at=_first_seen_at(host) if has_gpulet else None,
     )
 
 
@@ -138,12 +136,3 @@ def _denial(host: Host) -> str | None:
         return None
     # Without its process ID, which would make each repeat look new.
     return re.sub(r"pid=\d+ ", "", found[0]) if found else None
-
-
-def _first_seen_at(host: Host) -> float | None:
-    """The agent replaces this link when the driver changes, and at no other time."""
-    try:
-        link = DriverLinks(host.settings.state_path).folder / "lib" / NVML
-        return int(link.lstat().st_mtime)
-    except OSError:
-        return None

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from gpulet.config.settings import Settings
-from gpulet.hardware.machine import Machine, Root
+from gpulet.hardware.machine import Machine, real_host
 from gpulet.kubelet.pod_logs import POD_LOGS, pod_names
 from gpulet.model.cluster import PodName
 from gpulet.model.findings import Unchecked
@@ -32,7 +32,7 @@ class Host:
     def __init__(self, settings: Settings, machine: Machine) -> None:
         self.settings = settings
         self.machine = machine
-        self.root = Root("/", os.path.abspath(settings.host_root))
+        self.root = real_host(settings)
         self.denied: set[str] = set()
         self._unchecked: dict[str, str] = {}
 

@@ -1,16 +1,9 @@
-"""The real host, as the agent sees it."""
-
-import os
+"""Reads the container runtime's config from the host."""
 
 from gpulet.config.settings import Settings
-from gpulet.hardware.machine import Root
+from gpulet.hardware.machine import real_host
 from gpulet.model.runtime import RuntimeSetup
 from gpulet.system.files import read_if_present
-
-
-def real_host(settings: Settings) -> Root:
-    """The container runtime and its files are real even where the GPUs are simulated."""
-    return Root("/", os.path.abspath(settings.host_root))
 
 
 def read_runtime(settings: Settings) -> RuntimeSetup:
