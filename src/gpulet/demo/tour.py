@@ -32,7 +32,7 @@ async def tour(
             show_diagnosis(await diagnose_pending(rig, "evaluation", 2))
         except TimeoutError:
             raise GpuletError(f"the agent did not respond in time: {rig.log()}") from None
-    print("\nNext: `gpulet agent --simulate h100x8` gives a real cluster's node the same GPUs.")
+    print(f"\nNext: `gpulet agent --simulate {PROFILE}` gives a real cluster's node the same GPUs.")
 
 
 def _step(title: str) -> None:
