@@ -33,7 +33,7 @@ class Case:
     size: int
     gpus: int
     draws: tuple[Draw, ...] = (nvswitch,)
-    """One node is drawn by each."""
+    """One node is drawn by each. With several, the cores that one agent lands on matter less."""
     replicas: int | None = None
     target_ms: float | None = None
     nvidia_ms: float | None = None
@@ -51,9 +51,9 @@ USUAL = (
     *(Case(size, 8, ANY_WIRING, target_ms=1.2, nvidia_ms=7) for size in (1, 2, 4)),
     Case(3, 10, (pcie,) * 3, target_ms=1.5, nvidia_ms=10),
     Case(4, 16, (pcie,) * 3, target_ms=1.5, nvidia_ms=3100),
-    Case(1, 8, replicas=10, target_ms=1.2, nvidia_ms=0.7),
-    Case(40, 8, replicas=80, target_ms=1.5, nvidia_ms=12),
-    Case(100, 8, replicas=1000, target_ms=5, nvidia_ms=360),
+    Case(1, 8, ANY_WIRING, replicas=10, target_ms=1.2, nvidia_ms=0.7),
+    Case(40, 8, ANY_WIRING, replicas=80, target_ms=1.5, nvidia_ms=12),
+    Case(100, 8, ANY_WIRING, replicas=1000, target_ms=5, nvidia_ms=360),
 )
 # Ten times as many, up to the limits of 64 GPUs and 50,000 IDs; then the hardest exact choice.
 LARGE = (
