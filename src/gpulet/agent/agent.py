@@ -108,7 +108,8 @@ class Agent:
                 log.info("stopping; running pods keep their GPUs")
                 for task in tasks:
                     task.cancel()
-        except* GpuletError as errors:
+        except ExceptionGroup as errors:
+            # Not `except*`: before Python 3.11.4, it wraps what is raised in a new group.
             raise errors.exceptions[0] from None
 
     def _jobs(self) -> dict[str, Callable[[], Awaitable[None]]]:

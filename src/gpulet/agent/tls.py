@@ -20,8 +20,9 @@ def server_context(config: TlsConfig, read: Callable[[str], str]) -> ssl.SSLCont
     if not config.prefer_server_cipher_suites:
         context.options &= ~ssl.OP_CIPHER_SERVER_PREFERENCE
     _restrict_ciphers(context, config.cipher_suites)
-    for curve in config.curve_preferences[:1]:  # Python takes one.
-        context.set_ecdh_curve(CURVES.get(curve, curve))
+    # Python takes one curve, and not always X25519, which OpenSSL prefers anyway.
+    for curve in CURVES.keys() & config.curve_preferences[:1]:
+        context.set_ecdh_curve(CURVES[curve])
     chain, key = config.cert or read(config.cert_file), config.key or read(config.key_file)
     try:
         with _as_file(chain) as chain_file, _as_file(key) as key_file:
