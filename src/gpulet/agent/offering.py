@@ -48,7 +48,6 @@ class Offering:
         self._state_dir = situation.settings.state_path
         self._provisioner = Provisioner(self._state_dir)
         self._ledger = self._saved_ledger = load_terms(self._state_dir)
-        self._busy: set[str] = set()
         self._journal = Journal()
         self._wanted: Situation | None = None
         self._changed, self._replanned = Alarm(), Alarm()
@@ -56,7 +55,7 @@ class Offering:
         self._mps: dict[str, str | None] = {}
         self.loan = Loan()
         self._runtime_is_fresh_until = 0.0
-        self._handed_over: str | None = None
+        self._passthrough_reason: str | None = None
         self._vm_offers: tuple[Offer, ...] = ()
 
     def follow(self, situation: Situation) -> None:
@@ -66,8 +65,8 @@ class Offering:
 
     def set_passthrough(self, reason: str | None, vm_offers: tuple[Offer, ...]) -> None:
         """`reason` withholds every device from containers."""
-        if reason or vm_offers or self._handed_over or self._vm_offers:
-            self._handed_over, self._vm_offers = reason, vm_offers
+        if reason or vm_offers or self._passthrough_reason or self._vm_offers:
+            self._passthrough_reason, self._vm_offers = reason, vm_offers
             self.publish()
             self._replanned.ring()
 
@@ -96,7 +95,7 @@ class Offering:
                 continue  # An empty plan would stop the daemons that an earlier agent asked for.
             if self.loan.is_unknown:
                 continue  # So would one that lacks the daemons of claims.
-            plan = plan_mps(now.provision.plan.offers, now.settings, self._busy | self.loan.gpus)
+            plan = plan_mps(now.provision.plan.offers, now.settings, self._busy_gpus())
             plan = replace(plan, daemons=plan.daemons + self.loan.daemons)
             if plan != handed_over or is_down:
                 await hand_over(now.situation, handed_over := plan)
@@ -114,7 +113,7 @@ class Offering:
             )
         problem = "the driver is unavailable" if inventory.driver_problem else provision.problem
         obstacles = Obstacles(
-            node=self._handed_over or problem,
+            node=self._passthrough_reason or problem,
             faults=self._faults(),
             outdated=outdated(held, provision.plan.offers, self._ledger, provision.plan.dra),
             changing=frozenset(self._changing),
@@ -126,12 +125,21 @@ class Offering:
             self.snapshot, offers=offers, held=held, obstacles=obstacles
         )
         self.plugins.publish(offers)
-        self._busy = self._changing | {each.gpu_uuid for each in obstacles.outdated}
-        self._busy |= {gpu.uuid for gpu in inventory.gpus if self._handed_over}
         self.holders.set_eager(bool(obstacles.outdated))
         if not obstacles.node:
             self._journal.offers(offers)
         self._on_publish()
+
+    def _busy_gpus(self) -> set[str]:
+        """Those that an MPS daemon of the device plugin must not take."""
+        now = self.snapshot
+        for_vms = now.inventory.gpus if self._passthrough_reason else ()
+        return {
+            *self._changing,
+            *self.loan.gpus,
+            *(held.gpu_uuid for held in now.obstacles.outdated),
+            *(gpu.uuid for gpu in for_vms),
+        }
 
     async def _provide(self, wanted: Situation) -> None:
         earlier = self.snapshot.provision.plan
