@@ -57,6 +57,13 @@ async def healthy(rig, count, resource="nvidia.com/gpu"):
     return rig.kubelet.healthy(resource)
 
 
+async def swap_kubelet(rig, kind):
+    await rig.kubelet.stop()
+    rig.kubelet = kind(rig.folder)
+    await rig.kubelet.start()
+    return rig.kubelet
+
+
 def write_config(path, config):
     """From YAML text or a dictionary."""
     path.parent.mkdir(parents=True, exist_ok=True)

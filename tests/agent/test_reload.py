@@ -13,6 +13,7 @@ from tests.support import (
     serving_config,
     shared,
     status_when,
+    swap_kubelet,
     write_config,
 )
 
@@ -145,9 +146,7 @@ async def test_a_pod_keeps_its_claim_on_a_gpu_that_was_lost_when_the_agent_start
 
 
 async def test_the_stored_reply_tells_the_gpu_of_a_mig_device_whose_terms_were_not_stored(rig):
-    await rig.kubelet.stop()
-    rig.kubelet = CheckpointingKubelet(rig.folder)
-    await rig.kubelet.start()
+    await swap_kubelet(rig, CheckpointingKubelet)
     (rig.state_dir / "terms.json/in-the-way").mkdir(parents=True)
     config = {"flags": {"migStrategy": "mixed"}}
     agent = await serving_config(rig, "a100-mig", config, {"gpu": 2, "mig-3g.20gb": 1})

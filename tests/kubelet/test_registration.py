@@ -2,19 +2,31 @@
 
 import asyncio
 import contextlib
+import math
 import signal
 import socket
 
+import grpc
 import pytest
 
-from gpulet.kubelet import rpc
+from gpulet.kubelet import plugin, rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.kubelet.plugins import Plugins
 from gpulet.kubelet.service import PluginService
+from gpulet.kubelet.stand_in import StandInKubelet
 from gpulet.model.offers import Device, Offer
 from gpulet.model.status import PluginState
 from gpulet.sim.state import Fault
 from gpulet.system.sockets import is_listening
-from tests.support import children_of, eventually, healthy, is_running, serving, status_when
+from tests.support import (
+    children_of,
+    eventually,
+    healthy,
+    is_running,
+    serving,
+    status_when,
+    swap_kubelet,
+)
 
 
 def own_sockets(rig):
@@ -31,10 +43,24 @@ async def in_state(rig, state):
     return status.resources[0].reason
 
 
+def offer_of(name, resource="nvidia.com/gpu"):
+    return Offer(resource, (Device(name, name, "0", name, resource),))
+
+
+@contextlib.asynccontextmanager
+async def own_plugin(kubelet):
+    """In this process, so that a test can set its deadlines."""
+    plugins = Plugins(plugin.KubeletSockets(kubelet.socket, kubelet.pod_resources_socket), print)
+    plugins.publish([offer_of("ours")])
+    async with asyncio.TaskGroup() as group:
+        running = group.create_task(plugins.run())
+        yield plugins
+        running.cancel()
+
+
 @contextlib.asynccontextmanager
 async def other_plugin(rig, socket_name, resource="nvidia.com/gpu"):
-    device = Device("theirs", "theirs", "0", "theirs", resource)
-    service = PluginService(Offer(resource, (device,)), lambda: None, print)
+    service = PluginService(offer_of("theirs", resource), lambda: None, print)
     server = await rpc.serve(rig.kubelet.socket.with_name(socket_name), service.handlers())
     request = api.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name=resource)
     async with rpc.connect(rig.kubelet.socket) as channel:
@@ -81,6 +107,63 @@ async def test_it_registers_again_when_the_stream_ends(rig):
     await serving(rig, "t4x4", 4)
     await rig.kubelet.disconnect()
     await registered_again(rig, 1)
+
+
+class HastyKubelet(StandInKubelet):
+    """It ends the first stream before it has answered the registration."""
+
+    async def _register(self, request, context):
+        reply = await super()._register(request, context)
+        if len(self.registrations) == 1:
+            await self.until(self.healthy)
+            await self.disconnect()
+            await asyncio.sleep(0.1)
+        return reply
+
+
+async def test_a_stream_that_ends_before_the_plugin_has_seen_it_is_not_waited_for(rig, monkeypatch):
+    monkeypatch.setattr(plugin, "STREAM_DEADLINE_SECONDS", math.inf)
+    kubelet = await swap_kubelet(rig, HastyKubelet)
+    async with own_plugin(kubelet):
+        await kubelet.until(lambda: len(kubelet.registrations) == 2 and kubelet.healthy())
+
+
+class BusyKubelet(StandInKubelet):
+    """Once `refusals` is a number, it counts the questions that it will not answer."""
+
+    refusals = None
+
+    async def _allocatable(self, _, context):
+        if self.refusals is not None:
+            self.refusals += 1
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
+        return await super()._allocatable()
+
+
+async def test_a_kubelet_that_does_not_say_who_serves_is_asked_again(rig, monkeypatch):
+    monkeypatch.setattr(plugin, "AUDIT_SECONDS", 0.01)
+    monkeypatch.setattr(plugin, "CHECK_SECONDS", 0.01)
+    kubelet = await swap_kubelet(rig, BusyKubelet)
+    async with own_plugin(kubelet) as plugins:
+        await eventually(lambda: plugins.statuses()[0].state is PluginState.REGISTERED)
+        async with other_plugin(rig, "acme.sock"):
+            await eventually(lambda: plugins.statuses()[0].state is PluginState.STANDING_BY)
+            kubelet.refusals = 0
+            await eventually(lambda: kubelet.refusals > 3)
+            assert kubelet.healthy() == ["theirs"] and len(kubelet.registrations) == 2
+        await kubelet.until(lambda: kubelet.healthy() == ["ours"])
+
+
+async def test_it_returns_after_a_plugin_that_came_and_went_unseen(rig):
+    agent = await serving(rig, "t4x4", 4)
+    await in_state(rig, PluginState.REGISTERED)
+    agent.send_signal(signal.SIGSTOP)
+    async with other_plugin(rig, "nvidia-gpu.sock"):
+        pass
+    await healthy(rig, 0)
+    assert not rig.kubelet.socket.with_name("nvidia-gpu.sock").exists()
+    agent.send_signal(signal.SIGCONT)
+    await healthy(rig, 4)
 
 
 @pytest.mark.parametrize("leaving", [0, 1], ids=["old", "new"])

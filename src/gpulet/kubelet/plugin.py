@@ -9,6 +9,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +57,7 @@ class Plugin:
         self._reason: str | None = "not registered yet"
         self._notice = Notice(log)
         self._retry_seconds = FIRST_RETRY_SECONDS
+        self._sockets_changed = False
 
     def status(self) -> ResourceStatus:
         devices = self.service.offer.devices
@@ -68,10 +70,11 @@ class Plugin:
     async def run(self) -> None:
         try:
             while True:
+                earlier_streams = self.service.streams_opened
                 if await self._register():
                     self._registrations += 1
                     registered_at = time.monotonic()
-                    cause = await self._stay_registered()
+                    cause = await self._stay_registered(earlier_streams)
                     log.info("%s: %s", self._resource, cause)
                     self._state, self._reason = PluginState.WAITING, cause
                     await self._stop_serving()
@@ -89,7 +92,9 @@ class Plugin:
         self._retry_seconds = min(pause * 2, CHECK_SECONDS)
         return pause
 
-    def folder_changed(self) -> None:
+    def folder_changed(self, names: Collection[str]) -> None:
+        ours = (self._socket.name, self._kubelet.registration.name)
+        self._sockets_changed |= any(name.endswith(".sock") and name not in ours for name in names)
         if not self._kubelet.registration.exists():
             self._retry_seconds = FIRST_RETRY_SECONDS
         self.alarm.ring()
@@ -126,33 +131,37 @@ class Plugin:
         self._state, self._reason = PluginState.WAITING, "the kubelet is not watching yet"
         return True
 
-    async def _stay_registered(self) -> str:
-        """Returns why a new registration is needed."""
+    async def _stay_registered(self, earlier_streams: int) -> str:
+        """Returns why a new registration is needed.
+
+        A stream or a neighbour can come and go between two looks, so each leaves a mark.
+        """
         deadline = time.monotonic() + STREAM_DEADLINE_SECONDS
         kubelet = file_revision(self._kubelet.registration)
-        was_watched = is_usurped = False
+        is_usurped = False
         seen = self._look_around()
         audit_at = time.monotonic() + CHECK_SECONDS if seen.strangers else math.inf
         while True:
             if not self._socket.exists() or file_revision(self._kubelet.registration) != kubelet:
                 return "the kubelet restarted, or a socket was deleted"
-            was_watched |= self.service.is_watched
+            was_watched = self.service.streams_opened > earlier_streams
             if not self.service.is_watched and (was_watched or time.monotonic() > deadline):
                 return "the kubelet stopped watching"
             neighbours = self._look_around()
             if seen.contenders - neighbours.contenders:
                 return "another plugin for this resource has left"
-            if neighbours != seen:
+            if neighbours != seen or self._sockets_changed:
                 # A stranger may have taken the resource, or left it. Give the kubelet a moment.
                 seen, audit_at = neighbours, time.monotonic() + QUIET_WAIT_SECONDS
+                self._sockets_changed = False
             elif was_watched and time.monotonic() > audit_at:
-                audit_at = time.monotonic() + AUDIT_SECONDS if neighbours.strangers else math.inf
                 listed = await healthy_ids(self._kubelet.pod_resources, self._resource)
+                is_settled = listed is not None and not neighbours.strangers
+                audit_at = math.inf if is_settled else time.monotonic() + AUDIT_SECONDS
                 if listed == set() and (is_usurped or self._is_serving()):
                     return "the kubelet dropped this resource when another plugin left"
-                is_usurped = bool(
-                    listed and neighbours.strangers and not self.service.knows(listed)
-                )
+                is_foreign = is_usurped if listed is None else not self.service.knows(listed)
+                is_usurped = is_foreign and listed != set() and bool(neighbours.strangers)
             if reason := self._reason_to_stand_by(neighbours, is_usurped):
                 # Hanging up would make the kubelet drop a newcomer that serves the same resource.
                 is_shared = is_usurped or neighbours.superiors & neighbours.same_resource

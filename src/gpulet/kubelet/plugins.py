@@ -75,9 +75,9 @@ class Plugins:
             return
 
         def changed() -> None:
-            watch.drain()
+            names = watch.drain()
             for plugin in self._plugins.values():
-                plugin.folder_changed()
+                plugin.folder_changed(names)
 
         loop = asyncio.get_running_loop()
         loop.add_reader(watch, changed)

@@ -60,6 +60,7 @@ class PluginService:
         self._updates: set[asyncio.Event] = set()
         self._voice = Voice.FULL
         self._repeats = 0
+        self.streams_opened = 0
 
     @property
     def offer(self) -> Offer:
@@ -107,6 +108,7 @@ class PluginService:
     async def _list_and_watch(self, _: api.Empty, context: rpc.Context) -> None:
         update = asyncio.Event()
         self._updates.add(update)
+        self.streams_opened += 1
         self._on_stream_change()
         sent = None
         try:

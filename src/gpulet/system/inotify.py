@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import io
 import os
+import struct
 from pathlib import Path
 
 _MODIFY, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x40, 0x80, 0x100, 0x200
 ENTRIES = _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
 CONTENTS = ENTRIES | _MODIFY
+_EVENT = struct.Struct("12xI")  # It ends with the padded length of the name that follows.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -27,10 +30,15 @@ class FolderWatch:
     def fileno(self) -> int:
         return self._descriptor
 
-    def drain(self) -> None:
+    def drain(self) -> set[str]:
+        """The names of the entries that changed since the last call."""
+        names = set()
         with contextlib.suppress(BlockingIOError):
-            while os.read(self._descriptor, 1 << 16):
-                pass
+            while True:
+                events = io.BytesIO(os.read(self._descriptor, 1 << 16))
+                while header := events.read(_EVENT.size):
+                    names.add(os.fsdecode(events.read(*_EVENT.unpack(header)).rstrip(b"\0")))
+        return names
 
     def close(self) -> None:
         os.close(self._descriptor)
