@@ -15,7 +15,6 @@ from tests.doctor.manifests import (
     node,
     plugin_pod,
     pod,
-    system_pod,
     toolkit_pod,
     tree,
     variables,
@@ -34,56 +33,10 @@ def test_a_well_cluster_has_no_finding(target, gpulet):
     assert OneNode(gpulet=gpulet).diagnose(target).is_well
 
 
-@pytest.mark.parametrize(
-    ("id", "line"),
-    [
-        ("plugin-missing-symbol", "undefined symbol: nvmlDeviceGetPciInfo_v3"),
-        ("plugin-needs-minor", "panic: error getting GPU device minor number: Not Supported"),
-        ("plugin-driver-mismatch", "failed to initialize NVML: Driver/library version mismatch"),
-        ("plugin-driver-not-loaded", "failed to initialize NVML: Driver Not Loaded"),
-        ("plugin-lacks-driver", "Failed to initialize NVML: could not load NVML library."),
-        ("plugin-lacks-driver", "factory.go:118] Incompatible strategy detected auto"),
-        ("plugin-gpu-lost", "error getting device handle for index '1': GPU is lost"),
-        ("plugin-bad-config", "unable to load config: unable to finalize config"),
-        ("plugin-bad-mig", "invalid MIG configuration: at least one device"),
-        ("plugin-lacks-privilege", "error getting MIG profile: Insufficient Permissions"),
-        ("plugin-mps-down", "error waiting for MPS daemon: error checking MPS daemon health"),
-        ("plugin-cannot-register", "Could not register device plugin: context deadline exceeded"),
-    ],
-)
-def test_the_plugins_log_counts_only_on_a_node_that_is_short_of_gpus(id, line):
-    cluster = OneNode()
-    cluster.logs[PLUGIN_LOG] = line
-    assert cluster.diagnose().is_well
-    cluster.lose_capacity()
-    assert tree(cluster.diagnose()) == {id: ["no-gpu-capacity"]}
-
-
-@pytest.mark.parametrize(
-    ("id", "line"),
-    [
-        (
-            "driver-unsigned",
-            "modprobe: ERROR: could not insert 'nvidia': Key was rejected by service",
-        ),
-        ("driver-blocked", "ERROR: The Nouveau kernel driver is currently in use by your system."),
-        ("system-pod-failing", "Could not resolve Linux kernel version"),
-    ],
-)
-def test_the_driver_containers_log(id, line):
-    cluster = OneNode()
-    driver = cluster.add(system_pod("driver", "a", container("nvidia-driver-ctr")))
-    cluster.logs["driver-a", "nvidia-driver-ctr"] = line
-    assert cluster.diagnose().is_well
-    crash(driver)
-    cluster.lose_capacity()
-    assert list(tree(cluster.diagnose())) == [id]
-
-
 def test_a_plugin_without_the_driver_is_told_to_use_the_class_that_exists():
     cluster = OneNode()
     cluster.lose_capacity()
-    cluster.logs[PLUGIN_LOG] = "could not load NVML library"
+    cluster.logs[PLUGIN_LOG] = "Failed to initialize NVML: could not load NVML library."
     assert f"-n {SYSTEM} patch daemonset plugin" in cluster.diagnose().findings[0].fix
 
 

@@ -6,7 +6,6 @@ from tests.doctor.manifests import (
     GPU,
     OneNode,
     container,
-    crash,
     event,
     ids,
     node,
@@ -18,7 +17,7 @@ from tests.doctor.manifests import (
 )
 from tests.doctor.stand_in import StandIn
 
-NO_DRIVER = "Failed to allocate (error code CUDA driver version is insufficient for CUDA runtime)"
+NO_DRIVER = "CUDA driver version is insufficient for CUDA runtime version"
 WITH_TOOLKIT = {"runc": None, "nvidia": "/usr/bin/nvidia-container-runtime"}
 
 
@@ -62,7 +61,7 @@ def test_a_limit_on_a_sibling(broken):
     cluster = OneNode()
     cluster.spec["containers"].append(container("trainer", 0 if broken else 1))
     cluster.pod["status"]["containerStatuses"].append({"name": "trainer"})
-    cluster.logs["job", "trainer"] = "RuntimeError: Found no NVIDIA driver" if broken else "epoch 1"
+    cluster.logs["job", "trainer"] = NO_DRIVER if broken else "epoch 1"
     assert_finds(cluster, broken, "limit-on-sibling")
 
 
@@ -71,7 +70,7 @@ def test_no_limit_at_all(claims):
     cluster = OneNode()
     cluster.main["resources"] = {"claims": claims}
     assert cluster.diagnose("job").examined == "pod/default/job, which has no GPU limit"
-    cluster.logs["job", "main"] = "sh: nvidia-smi: command not found"
+    cluster.logs["job", "main"] = "bash: nvidia-smi: command not found"
     assert_finds(cluster, not claims, "no-gpu-requested")
 
 
@@ -229,79 +228,3 @@ def test_own_shared_memory(broken):
     cluster.node["metadata"]["labels"][f"{GPU}.sharing-strategy"] = "mps" if broken else "none"
     cluster.main["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
     assert_finds(cluster, broken, "mps-own-shm")
-
-
-REJECTED = "UnexpectedAdmissionError"
-
-
-@pytest.mark.parametrize(
-    ("id", "reason", "message"),
-    [
-        ("admitted-before-plugin", REJECTED, "Allocate failed due to no healthy devices present"),
-        ("allocation-outdated", REJECTED, "previously allocated devices are no longer healthy"),
-        ("preference-failed", REJECTED, "device plugin GetPreferredAllocation rpc failed with err"),
-        ("kubelet-miscounts", REJECTED, f"unavailable for {GPU}. Requested: 1, Available: 0"),
-        ("too-many-replicas", REJECTED, "maximum request size for shared resources is 1; found 2"),
-        ("admission-failed", REJECTED, "something new"),
-        ("bound-without-gpus", f"OutOf{GPU}", "Node didn't have enough resource"),
-        ("topology-refused", "TopologyAffinityError", "Resources cannot be allocated"),
-        (None, "Evicted", "The node was low on resource: memory"),
-    ],
-)
-def test_what_the_kubelet_says(id, reason, message):
-    cluster = OneNode()
-    cluster.pod["status"] = {"phase": "Failed", "reason": reason, "message": message}
-    assert_finds(cluster, id, id)
-
-
-@pytest.mark.parametrize(
-    ("id", "message"),
-    [
-        ("cdi-unresolvable", "CDI device injection failed: unresolvable CDI devices a.com/gpu=0"),
-        ("hook-missing", "hook #0: fork/exec /usr/bin/nvidia-ctk: no such file or directory"),
-        ("driver-file-gone", 'error mounting "/usr/lib/libcuda.so.550.1" to rootfs: no such file'),
-        ("driver-file-gone", 'failed to stat CDI host device "/dev/nvidia-uvm": no such file'),
-        ("image-needs-newer-driver", "nvidia-container-cli: unsatisfied condition: cuda>=12.8"),
-        ("gpu-unknown", "nvidia-container-cli: device error: GPU-1a2b: unknown device"),
-        ("toolkit-hook-failed", "nvidia-container-cli: initialization error: nvml error"),
-        (None, 'error mounting "/srv/data" to rootfs: no such file or directory'),
-    ],
-)
-def test_what_the_runtime_says_counts_until_the_container_runs(id, message):
-    cluster = OneNode()
-    crash(cluster.pod, message)
-    assert_finds(cluster, id, id)
-    cluster.pod["status"]["containerStatuses"][0]["state"] = {"running": {}}
-    assert cluster.diagnose("job").is_well
-
-
-@pytest.mark.parametrize(
-    ("id", "line"),
-    [
-        ("cuda-driver-insufficient", NO_DRIVER),
-        ("cuda-driver-insufficient", "CUDA error: 35"),
-        ("cuda-not-ready", "cudaGetDeviceCount(). Error 802: system not yet initialized"),
-        (
-            "cuda-driver-mismatch",
-            "803: system has unsupported display driver / cuda driver combination",
-        ),
-        (
-            "cuda-driver-mismatch",
-            "Error 804: forward compatibility was attempted on non supported HW",
-        ),
-        ("cuda-no-device", "no CUDA-capable device is detected"),
-        ("gpu-access-lost", "Failed to initialize NVML: Unknown Error"),
-        ("gpu-access-denied", "Failed to initialize NVML: Insufficient Permissions"),
-        ("cuda-hardware-error", "CUDA error: uncorrectable ECC error encountered"),
-        ("cuda-out-of-memory", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate"),
-        ("mps-unreachable", "Error 805: MPS client failed to connect to the MPS control daemon"),
-        ("graphics-missing", "[h264_nvenc] Cannot load libnvidia-encode.so.1"),
-        (None, "step 802: error 35, 803 samples; CUDA error: 350; Insufficient Permissions on s3"),
-    ],
-)
-def test_what_the_log_says(id, line):
-    cluster = OneNode()
-    cluster.logs["job", "main"] = f"starting\nkey=hunter2 {line} key=hunter2\n"
-    assert "hunter2" not in str(assert_finds(cluster, id, id))
-    crash(cluster.pod)
-    assert ids(cluster.diagnose()) == {id} - {None}

@@ -25,6 +25,8 @@ from tests.doctor.manifests import (
     variables,
 )
 
+XID = "XidCriticalError: Xid=48 on Device=GPU-1; marking device as unhealthy."
+
 
 @pytest.mark.parametrize("target", [None, "node/cpu"])
 def test_an_agent_that_idles_on_a_node_without_gpus_is_no_alarm(target):
@@ -125,7 +127,7 @@ def test_a_nodes_command_says_where_to_run_it_or_reaches_the_same_cluster():
 @pytest.mark.parametrize(
     ("near", "role", "line", "root"),
     [
-        ("gpu-fault", "plugin", "XidCriticalError: Xid=48 on Device=GPU-1; marking", "gpu-fault"),
+        ("gpu-fault", "plugin", XID, "gpu-fault"),
         ("mig-empty", "plugin", "invalid MIG configuration", "mig-empty"),
         ("mig-unreadable", "plugin", "Insufficient Permissions", "mig-unreadable"),
         ("no-device-plugin", "plugin", "unable to load config", "plugin-bad-config"),

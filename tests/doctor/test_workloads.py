@@ -19,9 +19,13 @@ def stalled(message, template=None):
 
 
 @pytest.mark.parametrize("target", [None, "deployment/train", "rs/train-1"])
-def test_a_quota_explains_the_missing_pods_and_the_fix_makes_room_for_all(target):
-    cluster = stalled("exceeded quota: team, requested: 2")
-    cluster.add(quota(2))
+@pytest.mark.parametrize("scopes", [[], ["NotTerminating"]])
+def test_a_quota_explains_the_missing_pods_and_the_fix_makes_room_for_all(target, scopes):
+    cluster = stalled(
+        'Error creating: pods "train-1-x7k2p" is forbidden: exceeded quota: team, '
+        f"requested: {KEY}=2, used: {KEY}=1, limited: {KEY}=2"
+    )
+    cluster.add(quota(2, scopes=scopes))
     diagnosis = cluster.diagnose(target)
     assert tree(diagnosis) == {"quota-exceeded": ["pod-not-created"]}
     assert diagnosis.findings[0].fix.endswith(f"""'{{"spec":{{"hard":{{"{KEY}":"5"}}}}}}'""")

@@ -49,8 +49,16 @@ def test_no_driver(ours):
     assert "the health of each GPU" in [each.what for each in ours.report().unchecked]
 
 
-def test_a_module_that_is_not_loaded_and_why(ours):
-    ours.log("Loading of unsigned module is rejected")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Loading of unsigned module is rejected",
+        "Loading of module with unavailable key is rejected",
+        "Lockdown: modprobe: unsigned module loading is restricted; see man kernel_lockdown.7",
+    ],
+)
+def test_a_module_that_is_not_loaded_and_why(ours, line):
+    ours.log(line)
     ours.only()
     unload(ours)
     ours.only("module-unsigned", "driver-not-loaded")
@@ -130,16 +138,19 @@ def test_a_node_for_one_group_is_a_fact_and_no_finding(ours):
     ours.only()
 
 
-def test_selinux(ours):
+@pytest.mark.parametrize("target", ['path="/dev/nvidiactl"', 'name="nvidiactl"'])
+def test_selinux(ours, target):
     denial = (
-        'type=AVC msg=audit(1.2:3): avc:  denied  { open } for  pid=7 path="/dev/nvidiactl" '
-        "scontext=system_u:system_r:container_t:s0:c1,c2 tclass=chr_file permissive=0\n"
+        "type=AVC msg=audit(1683468487.052:3337): avc:  denied  { read write } for  pid=699282 "
+        f'comm="nvidia-smi" {target} dev="devtmpfs" ino=947 '
+        "scontext=system_u:system_r:container_t:s0:c260,c628 "
+        "tcontext=system_u:object_r:xserver_misc_device_t:s0 tclass=chr_file permissive=0\n"
     )
     ours.write("/sys/fs/selinux/enforce", "1", ours.sim.root)
     ours.write("/var/log/audit/audit.log", denial.replace("nvidiactl", "fuse"))
     ours.only()
     ours.write("/var/log/audit/audit.log", denial)
-    assert "/dev/nvidiactl" in ours.only("selinux-denial").evidence[0]
+    assert target in ours.only("selinux-denial").evidence[0]
 
 
 def test_a_card_that_the_driver_could_not_start(stack):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpulet.doctor.checks.signatures import WORKLOAD_LOG, Signature, matches
+from gpulet.doctor.checks.signatures import START, WORKLOAD_LOG, Signature, matches
 from gpulet.doctor.evidence import Evidence
 from gpulet.doctor.objects import Container, Pod
 from gpulet.doctor.resources import gpus_asked
@@ -45,8 +45,12 @@ class Case:
         return list(filter(gpus_asked, self.pod.spec.all_containers))
 
     def logged(self) -> Iterator[tuple[str, Signature, str]]:
-        """Each container, the signature in its log, and the words that matched."""
-        for container, text in self.evidence.logs.get(self.pod.metadata.uid, {}).items():
+        """Each container, the signature in its log or last words, and the words that matched."""
+        texts = list(self.evidence.logs.get(self.pod.metadata.uid, {}).items())
+        # A container whose command is a missing nvidia-smi never gets to write a log.
+        stops = ((each.name, stop.message) for each in self.pod.statuses for stop in each.failures)
+        texts += [(name, text) for name, text in stops if not any(matches(START, text))]
+        for container, text in texts:
             yield from ((container, *match) for match in matches(WORKLOAD_LOG, text))
 
     @cached_property

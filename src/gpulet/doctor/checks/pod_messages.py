@@ -34,7 +34,7 @@ def log(case: Case) -> Iterator[Finding]:
     with_gpus = {container.name for container in case.gpu_containers}
     for container, signature, words in case.logged():
         if container in with_gpus or signature.id not in NO_GPU_IN_SIGHT:
-            yield _found(case, signature, f"container {container} logs: {words}")
+            yield _found(case, signature, f"container {container} reports: {words}")
 
 
 def _found(case: Case, signature: Signature, quote: str) -> Finding:

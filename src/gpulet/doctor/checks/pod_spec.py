@@ -67,7 +67,9 @@ def missing_limit(case: Case) -> Iterator[Finding]:
     for container in _without_gpus(case):
         if container.name not in case.blind_containers:
             continue
-        evidence = [f"container {container.name} has no GPU limit, and logs that it finds no GPU"]
+        evidence = [
+            f"container {container.name} has no GPU limit, and reports that it finds no GPU"
+        ]
         id, remedy = "no-gpu-requested", "Give that container a limit."
         if siblings := [each.name for each in case.gpu_containers]:
             evidence.append(f"the limit is on {some(siblings)}")

@@ -88,25 +88,28 @@ START = (
     ),
     Signature(
         "driver-file-gone",
-        r'(failed to stat CDI host device|error mounting) \\?"/[\w./-]{0,200}(nvidia|libcuda)'
-        r"[\w./-]{0,200}(?=.{0,600}no such file)",
+        r"(failed to stat CDI host device|error mounting|fulfil mount request: open|cannot stat)"
+        r' \\?["`]?/[\w./-]{0,200}(nvidia|libnv|libcuda)[\w./-]{0,200}(?=.{0,600}[Nn]o such file)',
         "Generate the node's CDI specs again, or restart its plugin. Then replace the pod.",
         recreate=True,
     ),
     Signature(
         "image-needs-newer-driver",
-        r"unsatisfied condition: cuda>=[\d.]{1,9}",
+        r"unsatisfied condition: cuda>=[\d.]{1,9}"
+        r"|the image's NVIDIA_REQUIRE_CUDA asks for \W?cuda>=[\d.]{1,9}",
         "Upgrade the driver, or use an image built for an older CUDA.",
     ),
     Signature(
         "gpu-unknown",
-        r"(GPU|MIG)-[\w-]{1,60}: unknown device",
+        r"(GPU|MIG)-[\w-]{1,60}: unknown device|unknown device id: (GPU|MIG)-[\w-]{1,60}"
+        r"|failed to get device handle from UUID: Not Found",
         "Replace the pod: the kubelet replays its old allocation at each restart.",
         recreate=True,
     ),
     Signature(
         "toolkit-hook-failed",
-        r"nvidia-container-cli(\.real)?: [\w :/.-]{1,150}",
+        r"nvidia-container-cli(\.real)?: [\w :/.-]{1,150}"
+        r"|error executing hook `/[\w./-]{0,200}nvidia-[\w-]{1,50}`",
         "Run `gpulet doctor` on the node, which checks its driver.",
     ),
 )
@@ -129,7 +132,7 @@ WORKLOAD_LOG = (
         "cuda-driver-mismatch",
         r"unsupported display driver / cuda driver combination|[Dd]river/library version mismatch"
         r"|forward compatibility was attempted on non supported HW|cudaErrorSystemDriverMismatch"
-        r"|CUDA_ERROR_(SYSTEM_DRIVER_MISMATCH|COMPAT_NOT_SUPPORTED)"
+        r"|CUDA_ERROR_(SYSTEM_DRIVER_MISMATCH|COMPAT_NOT_SUPPORTED)|NVML/RM version mismatch"
         r"|(?i:cuda[ _]?error)\W{1,3}80[34]\b",
         "Put /usr/local/nvidia/lib64 first on LD_LIBRARY_PATH, and take the image's compat folder "
         "off it. If the node's driver was upgraded, reboot the node.",
@@ -138,7 +141,7 @@ WORKLOAD_LOG = (
         "cuda-no-device",
         r"no CUDA-capable device|CUDA_ERROR_NO_DEVICE|cudaErrorNoDevice|Found no NVIDIA driver"
         r"|No CUDA GPUs are available|lib(cuda|nvidia-ml)\.so(\.1)?: cannot open shared object"
-        r"|nvidia-smi\W{1,4}(command |executable file )?not found",
+        r"|nvidia-smi\W{1,4}(command |executable file )?not found|couldn't find libnvidia-ml\.so",
         "Run `gpulet doctor` on the node. If it finds nothing, replace the pod: the kubelet may "
         "have lost its allocation.",
     ),
@@ -151,7 +154,7 @@ WORKLOAD_LOG = (
     ),
     Signature(
         "gpu-access-denied",
-        r"NVML: Insufficient Permissions|NVML_ERROR_NO_PERMISSION",
+        r"NVML: Insufficient Permissions",
         "Give the pod the group of /dev/nvidia* in supplementalGroups, or look for an SELinux "
         "denial in the node's audit log.",
     ),
@@ -204,26 +207,29 @@ SYSTEM_LOG = (
     ),
     Signature(
         "plugin-lacks-driver",
-        r"could not load NVML library|Incompatible (platform|strategy) detected"
-        r"|ERROR_LIBRARY_NOT_FOUND|invalid device discovery strategy",
+        # On a Jetson, a plugin that works gives the first as its reason for choosing a platform.
+        r"(?<!platform: )could not load NVML library|Incompatible (platform|strategy) detected"
+        r"|ERROR_LIBRARY_NOT_FOUND|invalid device discovery strategy"
+        r"|options are only supported on NVML-based systems",
         "Make NVIDIA's runtime the node's default, with `nvidia-ctk runtime configure "
         "--set-as-default`, and restart the runtime and the plugin. gpulet needs no such runtime.",
     ),
     Signature("plugin-gpu-lost", r"GPU is lost|ERROR_GPU_IS_LOST", "Drain and reboot the node."),
     Signature(
         "plugin-saw-xid",
-        r"XidCriticalError: Xid=\d{1,4} on Device=[\w:-]{1,80}(?=.{0,9}marking)",
+        r"XidCriticalError: Xid=\d{1,4}( on Device=[\w:-]{1,80})?(?=[;,] .{0,30}unhealthy)",
         "Reset the GPU if that XID calls for it, then restart the plugin.",
         recreate=True,
     ),
     Signature(
         "plugin-bad-config",
-        r"unable to (load|finalize|parse) config",
-        "Correct the file: `gpulet config check FILE` names the key at fault.",
+        r"unable to (load|finalize|parse) config|unable to validate flags",
+        "Correct the flag or the file: `gpulet config check FILE` names the key at fault.",
     ),
     Signature(
         "plugin-bad-mig",
-        r"invalid MIG configuration|migEnabled=true was not configured correctly",
+        r"invalid MIG configuration|migEnabled=true was not configured correctly"
+        r"|configured with the same migEnabled value",
         "Create MIG devices of one size on every GPU, or use the mixed strategy.",
     ),
     Signature(
@@ -243,7 +249,8 @@ SYSTEM_LOG = (
     ),
     Signature(
         "driver-unsigned",
-        r"Loading of unsigned module is rejected|Key was rejected by service",
+        r"Loading of unsigned module is rejected|Key was rejected by service"
+        r"|Required key not available",
         "Use a signed, precompiled driver, or turn Secure Boot off.",
     ),
     Signature(

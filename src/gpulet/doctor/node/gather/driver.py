@@ -21,7 +21,9 @@ from gpulet.system.files import read_if_present
 # NVIDIA's plugin calls these without looking first. Every NVML has the first.
 PLUGIN_SYMBOLS = ("nvmlShutdown", "nvmlDeviceGetPciInfo_v3", "nvmlDeviceGetCudaComputeCapability")
 ABOUT_THE_DRIVER = re.compile(r"NVRM|nvidia|unsigned module|module with unavailable key", re.I)
-DENIAL = re.compile(r"avc: +denied .*nvidia.*scontext=\S*:container_t:.*permissive=0")
+DENIAL = re.compile(
+    r'avc: +denied .* (path="/dev/|name=")nvidia.*scontext=\S*:container_t:.*chr_file permissive=0'
+)
 AUDIT_LOG = "/var/log/audit/audit.log"
 AUDIT_TAIL_BYTES = 1 << 18
 MAX_LOG_LINES = 500
