@@ -98,6 +98,26 @@ async def test_cdi_names_resolve_in_a_hook_free_spec_that_exists_before_they_are
     await eventually(lambda: all(path.exists() for path in specs))
 
 
+async def test_specs_that_running_pods_name_are_kept_under_a_later_strategy(rig):
+    flags = ["--mofed-enabled", "--device-list-strategy"]
+    (await serving(rig, "h100x8", 8, *flags, "cdi-cri")).kill()
+    await healthy(rig, 0)
+    specs = {path: path.read_text() for path in (rig.folder / "cdi").iterdir()}
+    (rig.folder / f"cdi/{CDI}-mofed.json").write_text("{}")
+    await serving(rig, "h100x8", 8, *flags, "native")
+    assert {path: path.read_text() for path in specs} == specs
+    for path in specs:
+        path.unlink()
+    await eventually(lambda: all(path.exists() for path in specs))
+
+
+async def test_the_specs_of_nvidia_s_plugin_are_left_alone(rig):
+    theirs = {f"{CDI}-{kind}.json": '{"hooks": []}' for kind in ("gpu", "mofed")}
+    write_tree(rig.folder / "cdi", theirs)
+    await serving(rig, "h100x8", 8, "--mofed-enabled")
+    assert {path.name: path.read_text() for path in (rig.folder / "cdi").iterdir()} == theirs
+
+
 async def test_extras_work_under_native(rig):
     flags = "--gds-enabled --mofed-enabled --gdrcopy-enabled --imex-channel-ids 0,7"
     nodes = node_paths(await reply_for(rig, flags, "h100x8"))

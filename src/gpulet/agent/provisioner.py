@@ -55,13 +55,22 @@ class Provisioner:
                 self._links.retire_missing(situation.machine.exists_on_host)
             elif provision.mounts:
                 self._links.update(provision.mounts.sources)
-                self._specs = _write_cdi_specs(inventory, provision.mounts, settings)
+                is_needed = self._needs_specs(provision.mounts, settings)
+                self._specs = (
+                    _write_cdi_specs(inventory, provision.mounts, settings) if is_needed else []
+                )
                 self._done = ((situation, self._revision()), provision)
         except OSError as error:
-            folder = Path(error.filename or self._state_dir / "-").parent
-            problem = f"cannot write to {folder}: {error.strerror}; make it writable, or make room"
-            return Provision(provision.plan, provision.mounts, problem)
+            return Provision(provision.plan, provision.mounts, cannot_write(error, self._state_dir))
         return provision
+
+    def _needs_specs(self, mounts: DriverMounts, settings: Settings) -> bool:
+        """Those that an earlier config asked for stay current, since running pods name them."""
+        if not delivery.FOR_CDI.isdisjoint(settings.device_list_strategy):
+            return True
+        # NVIDIA's plugin uses the same file names. Only gpulet's spec names its mount sources.
+        spec = read_if_present(_spec_path("gpu", settings))
+        return bool(self._specs) if spec is None else mounts.driver.mounts[0].host_path in spec
 
     def _revision(self) -> object:
         return self._links.revision(), [file_revision(spec) for spec in self._specs]
@@ -89,6 +98,11 @@ class Provisioner:
         return Provision(replace(plan, offers=offers, notes=notes), mounts, problem)
 
 
+def cannot_write(error: OSError, state_dir: Path) -> str:
+    folder = Path(error.filename).parent if error.filename else state_dir
+    return f"cannot write to {folder}: {error.strerror}; make it writable, or make room"
+
+
 def _gke_folders(situation: Situation) -> dict[str, str]:
     settings = situation.settings
     folders = {
@@ -100,22 +114,19 @@ def _gke_folders(situation: Situation) -> dict[str, str]:
 
 
 def _write_cdi_specs(inventory: Inventory, mounts: DriverMounts, settings: Settings) -> list[Path]:
-    """A spec that an earlier config asked for stays current, since running pods name it."""
     classes = {"gpu": gpu_devices(inventory)}
     for name, edits in mounts.extras.items():
         kind, _, device = name.partition("=")
         classes.setdefault(kind, {})[device] = edits
-    is_wanted = not delivery.FOR_CDI.isdisjoint(settings.device_list_strategy)
     written = []
     for kind, devices in classes.items():
-        path = Path(settings.cdi_spec_dir, f"{delivery.CDI_VENDOR}-{kind}.json")
-        if devices and (is_wanted or _is_ours(path, mounts)):
+        if devices:
+            path = _spec_path(kind, settings)
             common = mounts.driver if kind == "gpu" else ContainerEdits()
             write_file(path, render_spec(f"{delivery.CDI_VENDOR}/{kind}", devices, common))
             written.append(path)
     return written
 
 
-def _is_ours(path: Path, mounts: DriverMounts) -> bool:
-    """NVIDIA's plugin uses the same file names. Only gpulet's specs name its mount sources."""
-    return mounts.driver.mounts[0].host_path in (read_if_present(path) or "")
+def _spec_path(kind: str, settings: Settings) -> Path:
+    return Path(settings.cdi_spec_dir, f"{delivery.CDI_VENDOR}-{kind}.json")
