@@ -158,3 +158,29 @@ async def test_the_stored_reply_tells_the_gpu_of_a_mig_device_whose_terms_were_n
     assert len(rig.kubelet.devices["nvidia.com/gpu"]) == 3
     del rig.kubelet.pods["pod"]
     await healthy(rig, 3)
+
+
+async def test_a_mig_device_that_no_reply_would_tie_to_its_gpu_waits_for_its_terms(rig):
+    obstacle = rig.state_dir / "terms.json/in-the-way"
+    obstacle.mkdir(parents=True)
+    config = {"flags": {"migStrategy": "mixed", "plugin": {"deviceListStrategy": "cdi-cri"}}}
+    await serving_config(rig, "a100-mig", config, {"gpu": 2})
+    slices = [device for device in (await rig.status()).devices if device.mig_profile]
+    assert len(slices) == 11
+    assert all(f"cannot write to {rig.state_dir}" in device.withheld for device in slices)
+    obstacle.rmdir()
+    await healthy(rig, 1, "nvidia.com/mig-3g.20gb")
+    stored = {terms.id for terms in load_terms(rig.state_dir)}
+    assert stored > {device.id for device in slices}
+
+
+async def test_a_listing_is_repeated_only_to_a_kubelet_that_has_just_listed_its_pods(rig):
+    kubelet = await swap_kubelet(rig, CheckpointingKubelet)
+    listings = []
+    kubelet.on_listing = listings.append
+    await serving(rig, "t4x4", 4, env={"POD_RESOURCES_SOCKET": str(rig.folder / "absent.sock")})
+    await kubelet.admit("pod", 1)
+    await status_when(rig, lambda status: any(gpu.holders for gpu in status.gpus))
+    rig.node.raise_xid("0", 79)
+    await healthy(rig, 3)
+    assert len(listings) == 2

@@ -18,13 +18,13 @@ from gpulet.metrics.allocations import Allocations
 from gpulet.metrics.dcgm import DcgmSeries
 from gpulet.metrics.gke import gke_series
 from gpulet.metrics.idle import IdleClock
-from gpulet.metrics.memo import Memo
 from gpulet.metrics.readings import DUTY_CYCLE, FB_USED, GPU_UTIL, readings_of
 from gpulet.metrics.state import holder_series, state_series
 from gpulet.metrics.units import Unit, units_of
 from gpulet.model.hardware import Inventory
 from gpulet.model.status import Status
 from gpulet.model.usage import READABLE_FIELDS, Usage
+from gpulet.system.memo import Memo
 from gpulet.system.tasks import Alarm
 
 FILE_CHECK_SECONDS = 2

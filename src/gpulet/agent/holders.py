@@ -27,6 +27,8 @@ class Holders:
         self.listed: tuple[Holding, ...] = ()
         """Those that the kubelet tells of."""
         self._claimed: tuple[Holding, ...] = ()
+        self._last_answer: list[Holding] = []
+        self.kubelet_answers = False
         self.eager = False
         """Set while a GPU waits for a pod to go."""
 
@@ -55,13 +57,17 @@ class Holders:
         """The checkpoint covers what the list leaves out: init containers, and every pod while
         the kubelet is starting."""
         async with self._reading:
-            listed = await list_holdings(self._sockets.pod_resources) or []
+            answer = await list_holdings(self._sockets.pod_resources)
+            self.kubelet_answers = answer is not None
+            # A kubelet that is slow or away has not said that its pods are gone.
+            listed = self._last_answer = self._last_answer if answer is None else answer
             recorded = read_checkpoint(self._sockets.registration.parent)
             records = {_key(each): each for each in recorded}
             named = [_with_record(each, records.get(_key(each))) for each in listed]
             known = {(each.resource, each.device_id) for each in listed}
             unnamed = [each for each in recorded if (each.resource, each.device_id) not in known]
-            self.listed = (*named, *unnamed)
+            # The kubelet's order differs from call to call, which would pass for a change.
+            self.listed = tuple(sorted([*named, *unnamed], key=_order))
             self._merge()
         self._on_change()
 
@@ -73,6 +79,11 @@ class Holders:
 
 def _with_record(listed: Holding, record: Holding | None) -> Holding:
     return replace(record, namespace=listed.namespace, pod=listed.pod) if record else listed
+
+
+def _order(holding: Holding) -> tuple[str, ...]:
+    owner = (holding.namespace or "", holding.pod or "", holding.container or "")
+    return *owner, holding.resource, holding.device_id
 
 
 def _key(holding: Holding) -> tuple[str, str, str | None]:

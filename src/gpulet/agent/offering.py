@@ -1,7 +1,6 @@
 """Carries each change of the hardware, the config or the pods through the rules to the kubelet."""
 
 import asyncio
-import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
@@ -11,16 +10,17 @@ from msgspec.structs import replace
 from gpulet.agent.holders import Holders
 from gpulet.agent.journal import Journal
 from gpulet.agent.mps_watch import hand_over, mps_problems
-from gpulet.agent.provisioner import Provision, Provisioner, Situation
+from gpulet.agent.provisioner import Provision, Provisioner, Situation, cannot_write
 from gpulet.agent.runtime_setup import read_runtime
 from gpulet.agent.snapshot import Snapshot
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.plugins import Plugins
-from gpulet.model.offers import Loan, Offer
+from gpulet.model.offers import Loan, Offer, Terms
 from gpulet.policy.delivery import plan_mps
-from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus
+from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus, untraceable
 from gpulet.policy.withholding import Obstacles, withhold
 from gpulet.store.terms import load_terms, save_terms
+from gpulet.system.memo import Memo
 from gpulet.system.tasks import Alarm, off_loop
 
 # How long an admission that was under way when its ID was withdrawn may take to be recorded.
@@ -48,6 +48,10 @@ class Offering:
         self._state_dir = situation.settings.state_path
         self._provisioner = Provisioner(self._state_dir)
         self._ledger = self._saved_ledger = load_terms(self._state_dir)
+        self._unsaved_because = "its terms are not stored yet"
+        # Thousands of replicas may be held, and most changes are not to those.
+        self._locate, self._outdated = Memo(locate), Memo(outdated)
+        self._next_ledger = Memo(next_ledger)
         self._journal = Journal()
         self._wanted: Situation | None = None
         self._changed, self._replanned = Alarm(), Alarm()
@@ -106,21 +110,22 @@ class Offering:
     def publish(self) -> None:
         """Does no I/O, so that a fault reaches the kubelet at once."""
         inventory, provision = self.snapshot.inventory, self.snapshot.provision
-        held = tuple(locate(self.holders.holdings, inventory, self._ledger))
-        if provision.mounts:
-            self._ledger = next_ledger(
-                self._ledger, provision.plan.offers, self.holders.holdings, self._changing
-            )
+        plan = provision.plan
+        held = self._locate(self.holders.holdings, inventory, self._ledger)
+        self._ledger = self._ledger_for(provision, self._changing)
         problem = "the driver is unavailable" if inventory.driver_problem else provision.problem
         obstacles = Obstacles(
             node=self._passthrough_reason or problem,
             faults=self._faults(),
-            outdated=outdated(held, provision.plan.offers, self._ledger, provision.plan.dra),
+            outdated=self._outdated(held, plan.offers, self._ledger, plan.dra),
             changing=frozenset(self._changing),
             mps=self._mps,
             loan=self.loan,
+            unstored=dict.fromkeys(
+                untraceable(plan.offers, self._saved_ledger), self._unsaved_because
+            ),
         )
-        offers = withhold(provision.plan.offers, obstacles) + self._vm_offers
+        offers = withhold(plan.offers, obstacles) + self._vm_offers
         self.snapshot = dataclasses.replace(
             self.snapshot, offers=offers, held=held, obstacles=obstacles
         )
@@ -129,6 +134,21 @@ class Offering:
         if not obstacles.node:
             self._journal.offers(offers)
         self._on_publish()
+
+    def _ledger_for(self, provision: Provision, changing: set[str]) -> tuple[Terms, ...]:
+        if provision.mounts is None:
+            return self._ledger
+        offers, holdings = provision.plan.offers, self.holders.holdings
+        return self._next_ledger(self._ledger, offers, holdings, frozenset(changing))
+
+    async def _save(self, ledger: tuple[Terms, ...]) -> None:
+        if ledger != self._saved_ledger:
+            try:
+                await off_loop(lambda: save_terms(self._state_dir, ledger))
+            except OSError as error:  # The next poll tries again.
+                self._unsaved_because = cannot_write(error, self._state_dir)
+            else:
+                self._saved_ledger = ledger
 
     def _busy_gpus(self) -> set[str]:
         """Those that an MPS daemon of the device plugin must not take."""
@@ -144,10 +164,14 @@ class Offering:
     async def _provide(self, wanted: Situation) -> None:
         earlier = self.snapshot.provision.plan
         situation, provision = await off_loop(lambda: self._provision(wanted))
+        is_new = provision.plan != earlier
+        reshaped = reshaped_gpus(earlier.offers, provision.plan.offers) if is_new else set()
+        if untraceable(provision.plan.offers, self._saved_ledger):
+            await self._save(self._ledger_for(provision, self._changing | reshaped))
         self.snapshot = dataclasses.replace(self.snapshot, situation=situation, provision=provision)
-        if provision.plan != earlier:
+        self._changing |= reshaped
+        if is_new:
             self._replanned.ring()
-            self._changing |= reshaped_gpus(earlier.offers, provision.plan.offers)
         self._journal.plan(provision.plan, situation.settings.notes, provision.problem)
         self.publish()
         if self._changing:
@@ -156,10 +180,7 @@ class Offering:
             self._changing.clear()
             self.publish()
             self._replanned.ring()
-        if (ledger := self._ledger) != self._saved_ledger:
-            with contextlib.suppress(OSError):  # The next poll tries again.
-                await off_loop(lambda: save_terms(self._state_dir, ledger))
-                self._saved_ledger = ledger
+        await self._save(self._ledger)
 
     def _provision(self, wanted: Situation) -> tuple[Situation, Provision]:
         runtime = self.snapshot.runtime
@@ -171,6 +192,7 @@ class Offering:
 
     def _on_holdings(self) -> None:
         self.publish()
-        if any(not (held.holding.pod or held.holding.claim) for held in self.snapshot.held):
+        unnamed = (not (held.holding.pod or held.holding.claim) for held in self.snapshot.held)
+        if self.holders.kubelet_answers and any(unnamed):
             # Listing makes the kubelet forget finished pods; this makes it write that down.
             self.plugins.repeat_listings()

@@ -1,6 +1,5 @@
 """Ties the IDs that pods hold to hardware, whichever config they were handed out under."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from gpulet.model.hardware import Inventory
 from gpulet.model.offers import Device, Holding, Offer, Terms
 from gpulet.policy.resources import WHOLE_PLATFORMS, dra_name, dra_parent_name, gke_id
 
-REPLICA = re.compile(r"(.*?)(?:(::|/vgpu)(\d+))?", re.DOTALL)
+REPLICA_SEPARATORS = ("::", "/vgpu")
 
 
 class MigHolding(Holding, frozen=True):
@@ -37,7 +36,7 @@ class Held:
 
 def locate(
     holdings: Iterable[Holding], inventory: Inventory, ledger: Iterable[Terms] = ()
-) -> list[Held]:
+) -> tuple[Held, ...]:
     """Leaves out whatever is not one of this node's GPUs or MIG devices."""
     by_uuid: dict[str, tuple[str, str]] = {}
     # Another vendor's plugin could use one of these short names for something else.
@@ -70,7 +69,7 @@ def locate(
                 for gpu in inventory.gpus
                 if any(node.container_path in holding.nodes for node in gpu.nodes)
             )
-    return held
+    return tuple(held)
 
 
 def is_mig_id(device_id: str) -> bool:
@@ -129,6 +128,18 @@ def next_ledger(
     return tuple(entries.values())
 
 
+def untraceable(offers: Iterable[Offer], stored: Iterable[Terms]) -> set[str]:
+    """MIG devices that, once gone, neither a reply nor the stored terms would tie to a GPU."""
+    known = {(terms.resource, terms.id) for terms in stored}
+    return {
+        device.uuid
+        for offer in offers
+        if not offer.delivery.pass_nodes
+        for device in offer.devices
+        if device.uuid != device.gpu_uuid and (offer.resource, device.id) not in known
+    }
+
+
 def _claimed(holding: Holding, inventory: Inventory) -> Iterator[Held]:
     """A slice that does not exist just now stands for its GPU, whose node its pod has."""
     for gpu in inventory.gpus:
@@ -151,6 +162,8 @@ def _shape(offers: Iterable[Offer]) -> dict[tuple[str, str, str | None], tuple[D
 
 
 def _split(device_id: str) -> tuple[str, str | None, int]:
-    parts = REPLICA.fullmatch(device_id)
-    assert parts is not None
-    return parts[1], parts[2], int((parts[3] or "0")[:9])
+    for separator in REPLICA_SEPARATORS:
+        name, found, number = device_id.rpartition(separator)
+        if found and number.isdecimal():
+            return name, separator, int(number[:9])
+    return device_id, None, 0

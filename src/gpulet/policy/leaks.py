@@ -40,6 +40,9 @@ def trespasses(
     observers: Collection[str],
 ) -> Iterator[tuple[Trespass, Process]]:
     """`usage` is by GPU UUID and `names` by pod UID. In doubt, a process is taken to be allowed."""
+    by_pod: dict[object, list[Holding]] = {}
+    for each in holdings:
+        by_pod.setdefault((each.namespace, each.pod, each.pod_uid), []).append(each)
     for gpu in inventory.gpus:
         for process in (usage[gpu.uuid].processes or ()) if gpu.uuid in usage else ():
             uid = process.pod_uid
@@ -49,7 +52,8 @@ def trespasses(
             may_observe = pod.namespace in observers if pod else bool(observers)
             if may_observe:
                 continue
-            own = [each for each in holdings if _may_belong_to(each, uid, pod)]
+            candidates = (held for held in by_pod.values() if _may_belong_to(held[0], uid, pod))
+            own = [each for held in candidates for each in held]
             if not _covers(own, inventory, gpu, process):
                 instance = process.gpu_instance_id
                 part = "" if instance is None else f"MIG instance {instance} of "

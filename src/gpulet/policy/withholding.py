@@ -26,6 +26,8 @@ class Obstacles:
     mps: Mapping[str, str | None] = field(default_factory=dict)
     """By the UUID of a device."""
     loan: Loan = field(default_factory=Loan)
+    unstored: Mapping[str, str] = field(default_factory=dict)
+    """Why the terms of a MIG device that needs them stored are not, by its UUID."""
 
     def fault(self, gpu_uuid: str, uuid: str) -> str | None:
         return self.node or self.faults.get(gpu_uuid) or self.faults.get(uuid)
@@ -64,7 +66,9 @@ def _still_held(held: Held) -> str:
 
 
 def _reason(device: Device, obstacles: Obstacles) -> str | None:
-    if reason := obstacles.fault(device.gpu_uuid, device.uuid):
+    if reason := obstacles.fault(device.gpu_uuid, device.uuid) or obstacles.unstored.get(
+        device.uuid
+    ):
         return reason
     for held in obstacles.outdated:
         if held.overlaps(device.gpu_uuid, device.uuid):

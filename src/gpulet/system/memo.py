@@ -1,4 +1,4 @@
-"""Spares a scrape the work that the last one did."""
+"""Spares a call the work that the last one did."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar, TypeVarTuple

@@ -1,0 +1,39 @@
+import pytest
+
+from gpulet.agent.holders import Holders
+from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.kubelet.stand_in import GPU, Admission
+from tests.support import eventually
+
+
+@pytest.fixture
+def holders(rig):
+    return Holders(KubeletSockets(rig.kubelet.socket, rig.kubelet.pod_resources_socket), print)
+
+
+async def listed(rig, holders, **pods):
+    reply = api.ContainerAllocateResponse()
+    rig.kubelet.pods = {pod: Admission(GPU, list(ids), reply) for pod, ids in pods.items()}
+
+    async def answers():
+        await holders.refresh()
+        return holders.kubelet_answers
+
+    await eventually(answers)
+    return [(each.pod, each.device_id) for each in holders.holdings]
+
+
+async def test_the_order_in_which_the_kubelet_lists_is_no_change(rig, holders):
+    expected = [("a", "0"), ("a", "1"), ("b", "2"), ("b", "3")]
+    assert await listed(rig, holders, a="01", b="23") == expected
+    assert await listed(rig, holders, b="32", a="10") == expected
+
+
+async def test_a_pod_holds_its_gpu_until_the_kubelet_says_otherwise(rig, holders):
+    await listed(rig, holders, a="0")
+    await rig.kubelet.stop()
+    await holders.refresh()
+    assert [each.pod for each in holders.holdings] == ["a"]
+    await rig.kubelet.start()
+    assert await listed(rig, holders) == []
