@@ -1,5 +1,6 @@
 """A real agent, a simulated node and a stand-in API server."""
 
+import contextlib
 import json
 import os
 
@@ -7,6 +8,8 @@ import pytest
 
 from gpulet.policy.health.report import CLEAR_ANNOTATION
 from gpulet.sim.state import Fault
+from gpulet.store.health import FILE, Ledger
+from gpulet.store.records import DamagedRecord, read_record
 from tests.api_server import ApiServer
 from tests.support import eventually, gpulet, healthy, serving, status_when, write_config
 
@@ -48,6 +51,19 @@ async def admit(rig, server, pod):
 async def kill_agent(rig):
     rig.agents[-1].kill()
     await healthy(rig, 0)
+
+
+async def stored(rig, uuid, condition=lambda _: True):
+    """The kubelet and the cluster hear of a verdict before the disk does."""
+    path = rig.state_dir / FILE
+
+    def is_stored():
+        with contextlib.suppress(DamagedRecord):  # The agent may be reusing the file that was read.
+            ledger = read_record(path, Ledger)
+            return ledger and uuid in ledger.gpus and condition(ledger.gpus[uuid])
+        return False
+
+    await eventually(is_stored)
 
 
 async def first_listing(rig, profile, *arguments):
@@ -118,6 +134,16 @@ async def test_a_lost_gpu_returns_when_it_answers_and_another_after_a_reboot(rig
     await kill_agent(rig)
     rig.node.reboot()
     await serving(rig, "t4x4", 4, QUICK)
+
+
+async def test_a_gpu_that_went_while_the_agent_was_down_is_named_in_the_condition(rig, server):
+    await serving(rig, "t4x4", 4)
+    uuid = rig.node.find_gpu("3")
+    await stored(rig, uuid)
+    await kill_agent(rig)
+    rig.node.inject(uuid, Fault.LOST)
+    await serving(rig, "t4x4", 3, *server.flags)
+    await condition(server, "False", f"{uuid}: it has gone missing")
 
 
 async def test_an_xid_takes_the_mig_device_that_it_names_or_the_whole_gpu(rig):

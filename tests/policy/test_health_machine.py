@@ -16,6 +16,7 @@ from gpulet.policy.health.state import (
     Answered,
     Booted,
     Cleared,
+    Missing,
     Moment,
     Need,
     Record,
@@ -198,6 +199,35 @@ def test_clearing_keeps_what_the_gpu_still_reports_and_replays_nothing():
     assert not gpu.tell(Booted("second"), Xid(79, sequence=7)).serves
 
 
+@pytest.mark.parametrize(
+    ("events", "probes"),
+    [
+        ([Xid(48), probe(), probe()], 0),
+        ([Xid(48), probe()], 1),
+        ([Xid(48)], 2),
+        ([probe(), Xid(48, sequence=1)], 0),
+        ([Unwatched(), Xid(48, sequence=1)], 1),
+        ([probe(remap_failed=True)], 1),
+    ],
+)
+def test_a_cleared_gpu_returns_once_a_probe_that_is_newer_than_its_fault_is_clean(events, probes):
+    gpu = Subject(probation_seconds=0).tell(*events, Cleared())
+    for _ in range(probes):
+        assert not gpu.serves
+        gpu.tell(probe())
+    assert gpu.serves
+
+
+def test_a_clear_that_waits_for_its_probe_does_not_cover_a_later_fault():
+    assert Subject().tell(Xid(48), Cleared(), Xid(48)).wait(PROBATION).needs == [Need.RESET]
+
+
+def test_a_missing_gpu_keeps_its_known_cause_and_its_return_cures_nothing_else():
+    assert Subject().tell(LOST).restart().tell(Missing()).health.fault.cause == LOST.cause
+    gpu = Subject().tell(Xid(48)).restart().tell(*[Missing()] * 5)
+    assert gpu.wait(PROBATION).needs == [Need.RESET]
+
+
 def test_an_xid_that_looks_like_the_echo_of_a_cleared_one_still_counts_as_a_fault():
     assert not Subject().tell(Xid(79, sequence=1), Cleared(), Xid(79)).serves
 
@@ -330,6 +360,15 @@ def test_a_fatal_xid_always_withdraws_and_a_harmless_one_never_does(life, code):
     assert gpu.tell(Xid(31)).state.record.verdicts == verdicts
     assert not gpu.tell(Xid(code)).serves
     assert len(gpu.health.history) <= HISTORY_LENGTH
+
+
+@seeded
+@given(lives(NATURE | OPERATOR), st.lists(OPERATOR), PROBES)
+def test_no_operator_returns_a_gpu_on_a_probe_that_may_predate_its_xid(life, commands, stale):
+    gpu = Subject()
+    list(live(gpu, life))
+    for event in (Xid(48), *commands, stale, *commands):
+        assert not gpu.tell(event).serves
 
 
 @seeded

@@ -15,7 +15,7 @@ from gpulet.model.cluster import Event, HealthWishes, NodeView
 from gpulet.model.hardware import Gpu, XidEvent
 from gpulet.model.health import Action, GpuHealth, Observation
 from gpulet.policy.health import report
-from gpulet.policy.health.inputs import inputs_of, select, xid_input
+from gpulet.policy.health.inputs import absences, inputs_of, select, xid_input
 from gpulet.policy.health.machine import step
 from gpulet.policy.health.report import CLEAR_ANNOTATION, DISABLE_ANNOTATION
 from gpulet.policy.health.state import Cleared, Input, Moment, State, Switch, Switched
@@ -81,7 +81,7 @@ class HealthKeeper:
     def observe(self, observation: Observation) -> None:
         self._observation = observation
         self._gpus = {gpu.uuid: gpu for gpu in observation.inventory.gpus}
-        inputs = list(inputs_of(observation))
+        inputs = [*inputs_of(observation), *absences(observation, self.states)]
         if self._gpus:
             early, self._early_xids = self._early_xids, []
             inputs += [(each.uuid, xid_input(each, self._gpus.get(each.uuid))) for each in early]
@@ -127,10 +127,11 @@ class HealthKeeper:
         uuids, unknown = self._select(gpu)
         if unknown or not uuids:
             raise InputError(_no_such_gpu(unknown or [gpu]))
-        if action is Action.CLEAR and any(self.states[uuid].watch.findings for uuid in uuids):
-            with contextlib.suppress(TimeoutError):  # The last probe may predate the cure.
-                await asyncio.wait_for(self.next_observation(), FRESH_PROBE_SECONDS)
         self.apply((uuid, COMMANDS[action]) for uuid in uuids)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FRESH_PROBE_SECONDS):
+                while action is Action.CLEAR and any(map(self._awaits_probe, uuids)):
+                    await self.next_observation()
         health = self.health
         lines = [report.standing(uuid, self._gpus.get(uuid), health[uuid]) for uuid in uuids]
         if not await self._saver.flush():
@@ -142,6 +143,10 @@ class HealthKeeper:
     async def run(self) -> None:
         await self._saver.run()
 
+    def _awaits_probe(self, uuid: str) -> bool:
+        verdicts = self.states[uuid].record.verdicts.values()
+        return uuid in self._gpus and any(each.is_cleared for each in verdicts)
+
     def _ledger(self) -> Ledger:
         records = {uuid: state.record for uuid, state in self.states.items()}
         return Ledger(1, records, self._clear_request)
@@ -150,10 +155,12 @@ class HealthKeeper:
         if self._observation is None:
             return HealthWishes()
         now, inventory = self._snapshot(), self._observation.inventory
-        kind, excluded = now.settings.condition_type, now.provision.plan.excluded
+        # The plan knows nothing of a GPU that is missing, which only its UUID can name.
+        named = {str(each).strip().lower() for each in now.settings.resources.exclude}
+        excluded = now.provision.plan.excluded | {uuid for uuid in health if uuid.lower() in named}
         gke_boot_id = self._observation.boot_id if now.settings.gke else None
         conditions = [
-            report.node_condition(kind, inventory, health, excluded),
+            report.node_condition(now.settings.condition_type, inventory, health, excluded),
             report.gke_condition(health.values(), gke_boot_id) if gke_boot_id else None,
         ]
         obeyed = {} if self._clear_request is None else {CLEAR_ANNOTATION: self._clear_request}

@@ -60,6 +60,7 @@ class Monitor(Controls):
         self._blindness = Notice(log)
         self._polling = asyncio.Lock()
         self._releases = 0
+        self._has_new_xid = False
         self._in_other_hands = asyncio.Lock()
         self._look_at(machine)
 
@@ -85,6 +86,9 @@ class Monitor(Controls):
                 if self._releases:
                     await self._alarm.sleep(None)
                     continue
+                if self._has_new_xid:  # Only the second poll after an XID is sure to be newer.
+                    self._has_new_xid = False
+                    self._alarm.ring()
                 async with self._polling:
                     observation, is_whole = await self._observe()
                 if is_whole or observation.inventory.gpus:
@@ -180,6 +184,7 @@ class Monitor(Controls):
         self._survey.be_thorough()
         self._alarm.ring()
         if isinstance(news, XidEvent):
+            self._has_new_xid = True
             self._on_xid(news)
 
     async def _observe(self) -> tuple[Observation, bool]:

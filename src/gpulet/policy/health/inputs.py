@@ -1,10 +1,19 @@
 """Turns what the monitor and the operator say into the machine's inputs, GPU by GPU."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from gpulet.model.hardware import Gpu, XidEvent
 from gpulet.model.health import Observation
-from gpulet.policy.health.state import Answered, Booted, Input, Silent, Unwatched, Xid
+from gpulet.policy.health.state import (
+    Answered,
+    Booted,
+    Input,
+    Missing,
+    Silent,
+    State,
+    Unwatched,
+    Xid,
+)
 from gpulet.policy.selectors import selects
 
 
@@ -25,6 +34,16 @@ def inputs_of(observation: Observation) -> Iterator[tuple[str, Input]]:
     for logged in observation.logged_xids:
         event = logged.event
         yield event.uuid, xid_input(event, gpus.get(event.uuid), logged.sequence)
+
+
+def absences(observation: Observation, states: Mapping[str, State]) -> Iterator[tuple[str, Input]]:
+    """The GPUs of this boot that a working driver does not list."""
+    inventory = observation.inventory
+    if observation.boot_id and inventory.driver and not inventory.driver_problem:
+        listed = {gpu.uuid for gpu in inventory.gpus}
+        for uuid, state in states.items():
+            if uuid not in listed and state.record.boot_id == observation.boot_id:
+                yield uuid, Missing()
 
 
 def xid_input(event: XidEvent, gpu: Gpu | None, sequence: int | None = None) -> Xid:

@@ -15,13 +15,16 @@ from msgspec.structs import replace
 from gpulet.model.health import HealthRecord, Signals
 from gpulet.model.validation import Outcome, Validation
 from gpulet.policy.health import signals as rules
+from gpulet.policy.health.flapping import ESCALATIONS, escalated
 from gpulet.policy.health.state import (
+    CLEARED,
     VALIDATION,
     Answered,
     Booted,
     Cleared,
     Finding,
     Input,
+    Missing,
     Moment,
     Need,
     Note,
@@ -48,13 +51,6 @@ HISTORY_LENGTH = 20
 FAULT = "GPUFault"
 SIGNAL_ENDED = "the driver no longer reports the fault"
 
-# What a fault needs from its nth episode on.
-ESCALATIONS = {
-    Need.QUIET: {3: Need.RESET, 5: Need.HARDWARE},
-    Need.RESET: {3: Need.HARDWARE},
-    Need.REBOOT: {3: Need.HARDWARE},
-}
-
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -67,10 +63,13 @@ def step(state: State, event: Input, checks: Checks, now: Moment) -> tuple[State
         case Answered(signals):
             draft.read(signals)
         case Silent():
+            draft.drop_cleared()
             draft.see(findings=(rules.silence(event),), warnings=(), clean_since={})
             draft.convict(rules.silence(event))
         case Unwatched():
-            draft.see(clean_since={})
+            draft.see(clean_since={}, probes_due=max(state.watch.probes_due, 1))
+        case Missing():
+            draft.miss()
         case Booted(boot_id):
             draft.boot(boot_id)
         case Switched():
@@ -124,8 +123,13 @@ class _Draft:
         # What NVML reports is happening now, even if it looks like the echo of a logged line.
         if finding and not (is_echo and xid.sequence is not None):
             self.convict(finding)
+            if xid.sequence is None:  # The next probe may have begun before the event.
+                self.see(probes_due=2)
 
     def read(self, signals: Signals) -> None:
+        self.see(probes_due=max(self.watch.probes_due - 1, 0), is_missing=False)
+        if not self.watch.probes_due:
+            self.drop_cleared()
         readings, earlier = rules.readings(signals), self.watch.warnings
         findings = tuple(filter(None, readings.values()))
         self.watch = rules.with_warnings(self.watch, signals, self._now.monotonic)
@@ -148,6 +152,12 @@ class _Draft:
             self._serve_probation(signals)
         self._forget()
 
+    def miss(self) -> None:
+        self.see(is_missing=True, probes_due=1)
+        standing = self.record.verdicts.get(rules.UNREACHABLE)
+        if standing is None or standing.evidence not in (None, CLEARED):
+            self.convict(rules.MISSING)
+
     def boot(self, boot_id: str) -> None:
         if self.record.boot_id not in (None, boot_id):
             self.cure(Need.REBOOT, "the node has rebooted")
@@ -166,12 +176,19 @@ class _Draft:
             self.note(Note("GPUEnabled", f"no longer disabled by {event.switch}", warning=False))
 
     def clear(self) -> None:
+        """Unless the last probe was clean and is not out of date, the next has the last word."""
         if self.record.verdicts:
-            self.note(Note("GPUCleared", "an operator has cleared its faults", warning=False))
-        self.write(verdicts={}, episodes={}, failed_repairs=())
+            self.note(Note("GPUCleared", CLEARED, warning=False))
+        for verdict in self.record.verdicts.values():
+            self._set(replace(verdict, evidence=CLEARED))
+        self.write(episodes={}, failed_repairs=())
         self.see(clean_since={}, most_nvlinks=0)
-        for finding in self.watch.findings:
-            self.convict(finding)
+        if not (self.watch.probes_due or any(map(self._checks.upholds, self.watch.findings))):
+            self.drop_cleared()
+
+    def drop_cleared(self) -> None:
+        verdicts = self.record.verdicts
+        self.write(verdicts={key: each for key, each in verdicts.items() if not each.is_cleared})
 
     def fail_repair(self, why: str) -> None:
         self.write(failed_repairs=(*self.record.failed_repairs, why)[-REPAIR_ATTEMPTS:])
@@ -205,7 +222,7 @@ class _Draft:
         is_excused = key == rules.UNREACHABLE and is_worked_on
         if is_new and finding.need in ESCALATIONS and not is_excused:
             self.write(episodes=record.episodes | {key: record.episodes.get(key, 0) + 1})
-        finding = _escalated(finding, self.record.episodes.get(key, 0))
+        finding = escalated(finding, self.record.episodes.get(key, 0))
         self.see(clean_since=_without(self.watch.clean_since, key), calm_since=None)
         if standing and not is_new and finding.need.rank < standing.finding.need.rank:
             return
@@ -258,7 +275,7 @@ class _Draft:
         now, probation = self._now.monotonic, self._checks.probation_seconds
         clean_since, served = {}, []
         for key, verdict in self.record.verdicts.items():
-            if verdict.evidence or verdict.finding.need is Need.QUIET:
+            if (verdict.evidence or verdict.finding.need is Need.QUIET) and not verdict.is_cleared:
                 is_vouched_for = verdict.evidence or signals.recovery_action == 0
                 term = probation if is_vouched_for else max(probation, QUIET_SECONDS)
                 since = self.watch.clean_since.get(key, now)
@@ -293,14 +310,6 @@ class _Draft:
             self.see(calm_since=now)
         elif now - self.watch.calm_since >= CALM_SECONDS:
             self.write(episodes={})
-
-
-def _escalated(finding: Finding, episodes: int) -> Finding:
-    reached = [need for nth, need in ESCALATIONS.get(finding.need, {}).items() if episodes >= nth]
-    if not reached:
-        return finding
-    cause = f"{finding.cause}, {episodes} times over"
-    return replace(finding, cause=cause, need=reached[-1], remedy=None)
 
 
 def _without(mapping: Mapping[K, V], key: K) -> dict[K, V]:

@@ -44,6 +44,8 @@ def health_of(uuid: str, gpu: Gpu | None, state: State, checks: Checks) -> GpuHe
     present = {device.uuid for device in gpu.mig.devices} if gpu and gpu.mig else set()
     faults: dict[str, Fault] = {}
     for verdict in upheld(record, checks):
+        if verdict.is_cleared and state.watch.is_missing:
+            continue  # No probe will come.
         finding = verdict.finding
         remedy = _remedy(verdict, record, checks).replace("{gpu}", str(handle))
         for name in [each for each in finding.devices or [uuid] if each in {uuid, *present}]:
@@ -73,7 +75,8 @@ def fault_text(uuid: str, gpu: Gpu | None, device: str, fault: Fault) -> str:
 
 def standing(uuid: str, gpu: Gpu | None, health: GpuHealth) -> str:
     texts = [fault_text(uuid, gpu, *each) for each in faults_of(uuid, health).items()]
-    return ". ".join(texts) or f"{name_of(uuid, gpu)} is in service"
+    no_fault = "is in service" if gpu else "is missing, which no longer counts as a fault"
+    return ". ".join(texts) or f"{name_of(uuid, gpu)} {no_fault}"
 
 
 def has_obeyed(action: Action, health: GpuHealth) -> bool:
@@ -89,9 +92,10 @@ def node_condition(
     """A GPU that an operator has disabled is named, but must not get its node replaced."""
     if not inventory.has_hardware:
         return None
-    if inventory.driver_problem:
-        return _condition(kind, False, "HasNoDriver", [inventory.driver_problem])
     gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+    if inventory.driver_problem:
+        unseen = [f"{uuid} was here earlier in this boot" for uuid in health if uuid not in gpus]
+        return _condition(kind, False, "HasNoDriver", [inventory.driver_problem, *unseen])
     broken = [
         f"GPU {index}: {why}; look for NVRM lines in `dmesg`, or reboot the node"
         for index, why in inventory.unidentified.items()
@@ -122,6 +126,8 @@ def _precedence(verdict: Verdict) -> tuple[bool, int, bool]:
 
 
 def _remedy(verdict: Verdict, record: Record, checks: Checks) -> str:
+    if verdict.is_cleared:
+        return f"{verdict.evidence}, so it returns after its next clean probe"
     if verdict.evidence:
         probation = f"{checks.probation_seconds} s of clean probes"
         return f"{verdict.evidence}, so it returns after {probation}"

@@ -38,6 +38,13 @@ FLAGS = {
 }
 ECC_ROSE = Finding("ecc", "Ecc", "an uncorrected ECC error", Need.RESET)
 REMAP_DUE = Finding("remap", "Memory", "a row of its memory is waiting to be remapped", Need.RESET)
+MISSING = Finding(
+    UNREACHABLE,
+    "Unreachable",
+    "it has gone missing since the node booted",
+    Need.REBOOT,
+    "reboot the node, or run `gpulet gpu clear {gpu}` if it was taken out on purpose",
+)
 
 
 def silence(probe: Silent) -> Finding:

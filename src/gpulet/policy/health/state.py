@@ -8,6 +8,7 @@ from gpulet.model.health import HealthRecord, Signals
 from gpulet.model.validation import Validation
 
 VALIDATION = "Validation"
+CLEARED = "an operator has cleared its faults"
 
 
 class Need(enum.StrEnum):
@@ -46,6 +47,11 @@ class Verdict(Value, frozen=True):
     since: float
     evidence: str | None = None
     """What shows that its need was met. The GPU is on probation from then on."""
+
+    @property
+    def is_cleared(self) -> bool:
+        """Then it only waits for a probe, with no probation."""
+        return self.evidence == CLEARED
 
 
 class Switch(enum.StrEnum):
@@ -90,6 +96,9 @@ class Watch(Value, frozen=True):
 
     findings: tuple[Finding, ...] = ()
     """What the last probe found."""
+    probes_due: int = 0
+    """How many more it takes until `findings` can be relied on."""
+    is_missing: bool = False
     has_recovery_action: bool = False
     warnings: tuple[str, ...] = ()
     clean_since: dict[str, float] = {}
@@ -142,6 +151,10 @@ class Unwatched(Value, frozen=True):
     """The agent could not ask, which is not the GPU's fault and no clean probe either."""
 
 
+class Missing(Value, frozen=True):
+    """An earlier agent saw it in this boot, and this one has not found it."""
+
+
 class Booted(Value, frozen=True):
     boot_id: str
 
@@ -173,5 +186,5 @@ class Validated(Value, frozen=True):
     result: Result
 
 
-Probe = Answered | Silent | Unwatched
+Probe = Answered | Silent | Unwatched | Missing
 Input = Xid | Probe | Booted | Switched | Cleared | RemapDue | WasReset | RepairFailed | Validated
