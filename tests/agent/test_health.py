@@ -44,8 +44,15 @@ async def event(server, reason, subject="gpu-1"):
 async def admit(rig, server, pod):
     server.put(f"namespaces/default/pods/{pod}", {"spec": {"nodeName": "gpu-1"}})
     (uuid,) = (await rig.kubelet.admit(pod, 1)).device_ids
-    await status_when(rig, lambda s: any(gpu.holders for gpu in s.gpus if gpu.uuid == uuid))
+    await held(rig, uuid)
     return uuid
+
+
+async def held(rig, uuid):
+    async def with_holders():
+        return next((g for g in (await rig.status()).gpus if g.uuid == uuid and g.holders), None)
+
+    return await eventually(with_holders)
 
 
 async def kill_agent(rig):
@@ -53,14 +60,14 @@ async def kill_agent(rig):
     await healthy(rig, 0)
 
 
-async def stored(rig, uuid, condition=lambda _: True):
-    """The kubelet and the cluster hear of a verdict before the disk does."""
+async def stored(rig, uuid):
+    """The kubelet and the cluster hear of a GPU before the disk does."""
     path = rig.state_dir / FILE
 
     def is_stored():
         with contextlib.suppress(DamagedRecord):  # The agent may be reusing the file that was read.
             ledger = read_record(path, Ledger)
-            return ledger and uuid in ledger.gpus and condition(ledger.gpus[uuid])
+            return ledger and uuid in ledger.gpus
         return False
 
     await eventually(is_stored)
@@ -90,10 +97,11 @@ async def test_a_fault_is_told_outlasts_a_kill_and_ends_with_a_reset(rig, server
     ill = await condition(server, "False", f"({uuid}): XID 48")
     assert "reset the GPU" in ill["message"]
     await event(server, "GPUFault", "job")
+    patches = server.count("patch", f"{NODE}/status")  # The recovery action may have come first.
 
     await kill_agent(rig)
     assert uuid not in await first_listing(rig, "h100x8", QUICK, *server.flags)
-    (gpu,) = (gpu for gpu in (await rig.status()).gpus if gpu.uuid == uuid)
+    gpu = await held(rig, uuid)
     assert gpu.health.xid_counts == {31: 1, 48: 1}
     assert await condition(server, "False") == ill
 
@@ -101,7 +109,7 @@ async def test_a_fault_is_told_outlasts_a_kill_and_ends_with_a_reset(rig, server
     await healthy(rig, 8)
     await condition(server, "True")
     await event(server, "GPURecovered", "job")
-    assert server.count("patch", f"{NODE}/status") == 3
+    assert server.count("patch", f"{NODE}/status") == patches + 1
     assert all(each["involvedObject"]["name"] != "bystander" for each in server.events())
 
 

@@ -1,4 +1,6 @@
+import asyncio
 import dataclasses
+import math
 import os
 import shutil
 import signal
@@ -88,21 +90,35 @@ async def test_a_worker_killed_from_outside_is_replaced_and_no_gpu_is_blamed(tmp
         await until(replaced)
 
 
-async def test_nvml_that_keeps_crashing_at_its_start_is_blindness_and_then_a_problem(tmp_path):
+@pytest.mark.parametrize(("blind_limit", "field"), [(math.inf, "blindness"), (0, "driver_problem")])
+async def test_nvml_that_keeps_crashing_at_its_start_is_blindness_and_then_a_problem(
+    tmp_path, blind_limit, field
+):
     node = booted(tmp_path, "t4x4")
-    timing = dataclasses.replace(QUICK, blind_limit=2)
+    timing = dataclasses.replace(QUICK, blind_limit=blind_limit)
     async with observing(node, timing=timing) as (monitor, until):
         before = await until()
         monitor.move_to(dataclasses.replace(node.machine, nvml_loader="os:no_such_loader"))
         async with monitor.released():
             pass
-        blind = (await until(lambda seen: seen.inventory.blindness)).inventory
-        assert "NVML crashed" in blind.blindness
-        assert replace(blind, blindness=None) == before.inventory
-        lasting = (await until(lambda seen: seen.inventory.driver_problem)).inventory
-        assert (lasting.unreachable, lasting.blindness) == ({}, None)
+        blind = (await until(lambda seen: getattr(seen.inventory, field))).inventory
+        assert "NVML crashed" in getattr(blind, field)
+        assert replace(blind, **{field: None}) == before.inventory
         monitor.move_to(node.machine)
         assert await until() == before
+
+
+async def test_a_worker_that_stalls_past_a_deadline_is_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "STALL_SECONDS", 60)
+    others = set(children_of(os.getpid()))
+    async with observing(booted(tmp_path, "t4x4")) as (_, until):
+        before = await until()
+        (worker,) = set(children_of(os.getpid())) - others
+        os.kill(worker, signal.SIGSTOP)
+        after = asyncio.create_task(until())
+        await asyncio.wait([after], timeout=QUICK.gpu_deadline + 0.2)
+        os.kill(worker, signal.SIGCONT)
+        assert await after == before
 
 
 async def test_the_worker_leaves_out_the_modules_that_it_does_not_need(

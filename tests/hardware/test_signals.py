@@ -5,6 +5,7 @@ import signal
 import pytest
 from msgspec.structs import replace
 
+from gpulet.hardware.nvml import client
 from gpulet.model.hardware import XidEvent
 from gpulet.model.health import Signals
 from gpulet.sim.state import Fault
@@ -123,13 +124,15 @@ async def test_a_lost_gpu_has_a_code_in_place_of_signals(tmp_path):
     assert list(seen.signals) == [node.find_gpu(gpu) for gpu in "013"]
 
 
-async def test_a_stopped_worker_is_replaced_and_no_gpu_is_blamed(tmp_path):
+async def test_a_stopped_worker_is_replaced_and_no_gpu_is_blamed(tmp_path, monkeypatch):
     others = set(children_of(os.getpid()))
     async with observing(booted(tmp_path, "t4x4")) as (_, until):
         before = await until()
         (worker,) = set(children_of(os.getpid())) - others
         os.kill(worker, signal.SIGSTOP)
-        blind = await until()
+        with monkeypatch.context() as impatient:
+            impatient.setattr(client, "STALL_SECONDS", 0)
+            blind = await until(lambda seen: seen != before)
         assert (blind.inventory.unreachable, blind.signals) == ({}, {})
         assert "stood still" in blind.inventory.blindness
         assert await until() == before

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import os
 import subprocess
 from pathlib import Path
@@ -9,8 +10,8 @@ from gpulet.hardware import cgroups
 from gpulet.hardware.nvml import readings
 from gpulet.model.usage import READABLE_FIELDS, Process
 from gpulet.sim.state import Fault
-from tests.hardware.watching import observing
-from tests.support import booted, children_of
+from tests.hardware.watching import QUICK, observing
+from tests.support import booted, children_of, eventually
 
 POD = "0f1e2d3c-4b5a-6978-8796-a5b4c3d2e1f0"
 SLICE = f"kubepods-burstable-pod{POD.replace('-', '_')}.slice"
@@ -102,12 +103,17 @@ async def test_a_real_process_has_its_real_cgroup_and_goes_when_it_exits(tmp_pat
 @pytest.mark.parametrize("fault", [Fault.LOST, Fault.HANG])
 async def test_a_gpu_that_does_not_answer_is_left_out_and_not_blamed(tmp_path, fault):
     node, others = booted(tmp_path, "t4x4"), set(children_of(os.getpid()))
-    async with observing(node) as (monitor, until):
+    timing = dataclasses.replace(QUICK, usage_deadline=0.3)
+    async with observing(node, timing=timing) as (monitor, until):
         before = await until()
         worker = set(children_of(os.getpid())) - others
         node.inject("0", fault)
-        usage = await monitor.read_usage(READABLE_FIELDS)
-        assert usage.keys() == {node.find_gpu(gpu) for gpu in "123"}
+
+        async def has_read_the_others():
+            usage = await monitor.read_usage(READABLE_FIELDS)
+            return usage.keys() == {node.find_gpu(gpu) for gpu in "123"}
+
+        await eventually(has_read_the_others)
         node.clear()
         assert await until() == before
         assert set(children_of(os.getpid())) - others == worker

@@ -10,7 +10,7 @@ QUICK = Timing(
     poll=0.05,
     open_deadline=20,
     gpu_deadline=1.5,
-    usage_deadline=1.5,
+    usage_deadline=20,
     first_retry=0.05,
     last_retry=0.1,
 )

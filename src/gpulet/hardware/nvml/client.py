@@ -25,6 +25,9 @@ from gpulet.hardware.nvml.messages import (
 from gpulet.model.usage import Usage
 
 MAX_STUCK_WORKERS = 3
+# A busy node can starve a process for a while, however short the deadline of its call.
+STALL_SECONDS = 5
+PINGS = 5
 
 R = TypeVar("R", bound=Reply)
 
@@ -118,19 +121,9 @@ class Worker:
 
     async def ask(self, request: Request, expected: type[R], deadline_seconds: float) -> R:
         answer = self._polls.send(request)
-        await asyncio.wait([answer], timeout=deadline_seconds / 2)
-        # Only a worker that answers pings meanwhile is stuck in the driver, not stopped or starved.
-        is_running = True
-        for _ in range(2):
-            if not answer.done():
-                ping = self._pulse.send(Ping())
-                await asyncio.wait([answer], timeout=deadline_seconds / 4)
-                is_running &= ping.done()
-        if not answer.done():
+        if not await self._comes(answer, deadline_seconds):
             self.abandon()
-            if is_running:
-                raise WorkerHung(f"NVML gave no answer in {deadline_seconds:g} s")
-            raise WorkerLost(f"NVML's process stood still for {deadline_seconds:g} s")
+            raise WorkerHung(f"NVML gave no answer in {deadline_seconds:g} s")
         reply = answer.result()
         if isinstance(reply, Failed):
             raise NvmlError(reply)
@@ -154,6 +147,20 @@ class Worker:
     @property
     def has_exited(self) -> bool:
         return self._process.poll() is not None
+
+    async def _comes(self, answer: asyncio.Future[Reply | None], seconds: float) -> bool:
+        """The time counts only while the worker answers pings, so is not stopped or starved."""
+        patience = max(seconds, STALL_SECONDS)
+        for pings_left in range(PINGS, -1, -1):
+            await asyncio.wait([answer], timeout=seconds / (PINGS + 1))
+            if answer.done() or not pings_left:
+                break
+            ping = self._pulse.send(Ping())
+            await asyncio.wait([ping], timeout=patience)
+            if not ping.done():
+                self.abandon()
+                raise WorkerLost(f"NVML's process stood still for {patience:g} s")
+        return answer.done()
 
     def _close(self) -> None:
         for channel in self._channels:
@@ -188,6 +195,6 @@ class Workers:
     async def exits(self, seconds: float) -> None:
         """Gives abandoned workers this long to be gone, and their hold on the driver with them."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(max(seconds, STALL_SECONDS)):
                 while self.count_stuck():
                     await asyncio.sleep(0.01)
