@@ -1,14 +1,22 @@
-"""Tells `gpulet mps` what to run, and finds out which GPUs its daemons serve."""
+"""Tells `gpulet mps` what to run, and finds out what its daemons serve, and whom they fail."""
 
 import contextlib
+import logging
+from collections.abc import Callable
 
 from gpulet.agent.provisioner import Situation
+from gpulet.agent.snapshot import Snapshot
 from gpulet.hardware.machine import real_host
 from gpulet.hardware.mps import CONTROL_PROGRAM, gpu_problems
+from gpulet.kubelet.pod_logs import POD_LOGS, pod_names
+from gpulet.model.cluster import Event
 from gpulet.model.mps import MpsPlan
 from gpulet.policy.delivery import mps_mounts
+from gpulet.policy.mps_mixes import ClaimConfigs, Mix, find_mixes
 from gpulet.store.mps_plan import write_plan
 from gpulet.system.tasks import off_loop
+
+log = logging.getLogger(__name__)
 
 
 async def hand_over(situation: Situation, plan: MpsPlan) -> None:
@@ -31,3 +39,22 @@ async def mps_problems(situation: Situation, plan: MpsPlan) -> dict[str, str | N
             missing = f"the driver has no {CONTROL_PROGRAM}; install it"
             problems |= {gpu.uuid: missing for gpu in daemon.gpus}
     return problems
+
+
+class MixWatch:
+    """Tells each pod, once, of a container whose GPUs no one process can use together."""
+
+    def __init__(self, record: Callable[[Event], None]) -> None:
+        self._record = record
+        self._told: set[Mix] = set()
+
+    def follow(self, now: Snapshot, claim_configs: ClaimConfigs) -> None:
+        if not (now.settings.sharing.mps.resources or claim_configs):
+            return
+        outdated = set(now.obstacles.outdated)  # Their terms are not those on offer.
+        held = (each for each in now.held if each not in outdated)
+        names = pod_names(real_host(now.settings).names_in(POD_LOGS))
+        earlier, self._told = self._told, find_mixes(held, now.offers, claim_configs, names)
+        for mix in self._told - earlier:
+            log.info("%s: %s", mix.event.pod, mix.event.message)
+            self._record(mix.event)

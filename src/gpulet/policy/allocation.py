@@ -7,9 +7,14 @@ from gpulet.model.edits import ContainerEdits
 from gpulet.model.offers import Device, Offer, Shares
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.delivery import CDI_VENDOR, request_mount
+from gpulet.policy.mps_mixes import choice_variable
 from gpulet.policy.placement import Placer
 from gpulet.policy.replicas import ReplicaPicker
 from gpulet.policy.resources import WHOLE_PLATFORMS, cdi_name
+
+PIPE_DIRECTORY = "CUDA_MPS_PIPE_DIRECTORY"
+# A process that finds no daemon in its pipe folder goes to the GPUs directly.
+WITHOUT_MPS = ContainerEdits(env={PIPE_DIRECTORY: "/nonexistent"})
 
 
 class Refusal(Exception):
@@ -89,13 +94,22 @@ class Allocator:
                 f"{offer.resource} mixes MPS shares with whole GPUs, which one container cannot "
                 "use together; give the shared ones a name of their own with `rename`"
             )
-        return edits + self._mps_edits(by_mps) if by_mps else edits
+        if by_mps:
+            mps = self._mps_edits(by_mps)
+            return edits + mps + self._choice(mps, devices)
+        return edits + self._choice(WITHOUT_MPS, devices) if delivery.mps_mounts else edits
+
+    def _choice(self, route: ContainerEdits, devices: list[Device]) -> ContainerEdits:
+        """Of two resources in one container, only one can set CUDA's variables."""
+        env = route.env | {"CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in devices)}
+        settings = " ".join(f"{name}={value}" for name, value in env.items())
+        return ContainerEdits(env={choice_variable(self._offer.resource): settings})
 
     def _mps_edits(self, granted: list[tuple[Device, Shares, int]]) -> ContainerEdits:
         mounts = self._offer.delivery.mps_mounts
         threads = min(100 * count // shares.replicas for _, shares, count in granted)
         env = {
-            "CUDA_MPS_PIPE_DIRECTORY": mounts[0].container_path,
+            PIPE_DIRECTORY: mounts[0].container_path,
             "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": str(threads),
         }
         # A container's only GPU is its device 0. Among several, only a UUID is certain.

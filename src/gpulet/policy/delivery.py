@@ -91,7 +91,7 @@ def plan_delivery(
         as_cdi_devices="cdi-cri" in strategies,
         cdi_annotation=annotation if "cdi-annotations" in strategies else None,
         cdi_extras=tuple(f"{CDI_VENDOR}/{name}" for name in extras),
-        mps_mounts=mps_mounts(resource, settings),
+        mps_mounts=mps_mounts(resource, settings) if settings.sharing.mps.resources else (),
     )
 
 
