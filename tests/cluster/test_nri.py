@@ -73,17 +73,19 @@ def test_runtime_that_honours_requests_gives_only_what_was_allocated(cluster, st
         greedy = cluster.create_pod(image="visible-devices-all", env=ALL, gpus=2)
         legacy = cluster.create_pod(image="debian-12", env={"CUDA_VERSION": "8.0"})
         secret = cluster.create({"apiVersion": "v1", "kind": "Secret", **SECRET})
-        by_secret = cluster.create_pod(
-            image="visible-devices-all", envFrom=[{"secretRef": {"name": secret}}]
+        by_secret, on_plain_image = (
+            cluster.create_pod(image=image, envFrom=[{"secretRef": {"name": secret}}])
+            for image in ("visible-devices-all", "busybox")
         )
         by_mount = create_pod_with_request_mount(cluster)
         notebook.restart_container()
 
-        counts = {notebook: 0, asking: 0, legacy: 0, by_secret: 0, by_mount: 0, greedy: 2}
+        askers = (asking, by_secret, on_plain_image, by_mount)
+        counts = dict.fromkeys((notebook, legacy, *askers), 0) | {greedy: 2}
         for pod, count in counts.items():
             pod.wait_until_running()
             assert len(pod.gpu_nodes()) == count, pod
-        told = {asking.name, greedy.name, by_secret.name, by_mount.name}
+        told = {pod.name for pod in (greedy, *askers)}
         wait_until("each pod that asked is told", lambda: cut_events().keys() >= told)
         assert "NVIDIA_VISIBLE_DEVICES='all'" in cut_events()[asking.name]
         assert notebook.name not in cut_events()
@@ -177,7 +179,8 @@ def test_plugin_returns_after_containerd_restarts(cluster, start_agent):
 
     run("lab-service", "restart", "containerd")
 
-    wait_until("NRI connects again", lambda: agent.log().count("NRI: connected") == 2)
+    wait_until("NRI connects again", lambda: agent.log().count("NRI: connected") >= 2)
+    connected(agent)
     assert cluster.run_pod(image="own-libcuda", gpus=1).load_libraries(CUDA) == HOSTS
 
 

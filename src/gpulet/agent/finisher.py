@@ -29,6 +29,7 @@ MAX_POD_NAMES = 4096
 MAX_WAITING_REPORTS = 256
 MAX_CUTS_REPORTED = 8
 ADVICE = "request GPUs in resources.limits, or list the namespace in observers.namespaces"
+IN_DOUBT = "its envFrom or its image set that; ignore this if it needs no GPU"
 
 
 class Finisher:
@@ -78,22 +79,29 @@ class Finisher:
         return None
 
     async def report_cuts(self) -> None:
-        """Every CUDA image asks for all GPUs, so only a pod's own request is worth an Event."""
+        """Every CUDA image asks for all GPUs, so only what a pod may have asked is an Event."""
         kubeconfig = self._snapshot().settings.kubeconfig
         api, notice = Api(kubeconfig) if has_credentials(kubeconfig) else None, Notice(log)
         while True:
             creation, cuts = await self._unreported.get()
-            pod, container, overridden = creation.pod, creation.name, creation.overridden
             for cut in cuts:
-                log.info("%s, container %s: %s", pod, container, cut.message)
+                log.info("%s, container %s: %s", creation.pod, creation.name, cut.message)
             try:
-                asked = await asked_by_spec(api, pod, container, cuts, overridden) if api else ()
-                for cut in asked:
-                    message = f"container {container}: {cut.message}; {ADVICE}"
-                    self._record(Event("GPURequestCut", message, pod=pod))
+                if api:
+                    await self._tell(api, creation, cuts)
             except ApiError as error:
                 if error.status != 404:
                     notice.report(f"no Event tells of a request that was cut: {error}")
+
+    async def _tell(self, api: Api, creation: Creation, cuts: tuple[Cut, ...]) -> None:
+        """`envFrom` may have set any variable, and is sure to have set only one of the image's."""
+        pod, name = creation.pod, creation.name
+        if possible := await asked_by_spec(api, pod, name, cuts, set(creation.container.env)):
+            certain = await asked_by_spec(api, pod, name, cuts, creation.overridden)
+            for cut in possible:
+                doubt = "" if cut in certain else f" ({IN_DOUBT})"
+                message = f"container {name}: {cut.message}{doubt}; {ADVICE}"
+                self._record(Event("GPURequestCut", message, warning=not doubt, pod=pod))
 
     def _held_by(self, pod_uid: str, container: str) -> list[Holding]:
         """The kubelet writes its checkpoint at admission, before it creates any container."""
