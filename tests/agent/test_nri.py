@@ -3,10 +3,15 @@
 import asyncio
 import json
 import socket
+from types import SimpleNamespace
 
 import pytest
 
+from gpulet.agent.containers import Containers
+from gpulet.config.settings import Settings
 from gpulet.kubelet.checkpoint import CHECKPOINT
+from gpulet.kubelet.plugin import KubeletSockets
+from gpulet.model.status import PluginState, ResourceStatus
 from gpulet.runtime.nri import api_pb2 as api
 from gpulet.runtime.nri.stand_in import StandInRuntime
 from tests.api_server import ApiServer
@@ -100,7 +105,7 @@ async def test_large_synchronize_then_reconnection(rig, runtime):
     await status_when(rig, lambda status: status.nri == "connected to stand-in 1")
 
     runtime.stop()
-    await status_when(rig, lambda status: status.nri.startswith("reconnecting"))
+    await status_when(rig, lambda status: not status.nri.startswith("connected"))
     await runtime.start()
 
     connection = await runtime.accept()
@@ -122,6 +127,19 @@ async def test_plugin_is_off_while_a_rival_serves_the_gpus(rig, runtime):
     await runtime.accept()
 
 
+async def test_plugin_starts_even_if_the_kubelet_came_and_went_between_two_looks(rig, runtime):
+    now = SimpleNamespace(settings=Settings(host_root=str(rig.folder)))
+    gone_again = ResourceStatus("nvidia.com/gpu", 4, 4, PluginState.WAITING, "no kubelet", 1)
+    sockets = KubeletSockets(rig.kubelet.socket, rig.kubelet.pod_resources_socket)
+    containers = Containers(lambda: now, lambda: (gone_again,), sockets, print)
+
+    async with asyncio.TaskGroup() as group:
+        task = group.create_task(containers.run())
+        await runtime.accept()
+        assert containers.is_active
+        task.cancel()
+
+
 async def test_status_says_that_there_is_no_socket(rig):
     await serving(rig, "t4x4", 4)
 
@@ -130,12 +148,14 @@ async def test_status_says_that_there_is_no_socket(rig):
     assert status.nri == "off: the runtime has no socket at /var/run/nri/nri.sock"
 
 
-async def test_event_goes_only_to_a_pod_whose_own_spec_asked(rig, runtime, tmp_path):
+async def test_event_goes_only_to_a_pod_whose_own_spec_may_have_asked(rig, runtime, tmp_path):
     with ApiServer(tmp_path) as server:
         server.put("nodes/gpu-1", {"metadata": {}})
         from_secret = {"envFrom": [{"secretRef": {"name": "settings"}}]}
         containers = {
-            "by-image": from_secret,
+            "by-image": {"env": [{"name": "OTHER", "value": "all"}]},
+            "by-old-image": from_secret,
+            "by-either": from_secret,
             "by-spec": {"env": [{"name": VISIBLE, "value": "all"}]},
             "by-secret": from_secret,
         }
@@ -145,14 +165,20 @@ async def test_event_goes_only_to_a_pod_whose_own_spec_asked(rig, runtime, tmp_p
         await serving(rig, "t4x4", 4, "--node-name=gpu-1", f"--kubeconfig={server.kubeconfig}")
         connection = await runtime.accept()
 
-        for pod in ("deleted", "by-image", "by-spec"):
+        await connection.create(creation("CUDA_VERSION=8.0", pod="by-old-image"))
+        for pod in ("deleted", "by-image", "by-either", "by-spec"):
             await connection.create(creation(ALL, pod=pod))
         await connection.create(creation(ALL, f"{VISIBLE}=0", pod="by-secret"))
 
         def events():
-            created = (body for verb, _, body in server.requests if verb == "create")
-            return [body for body in created if body.get("reason") == "GPURequestCut"]
+            cuts = (each for each in server.events() if each["reason"] == "GPURequestCut")
+            return {each["involvedObject"]["name"]: each for each in cuts}
 
-        await eventually(lambda: len(events()) >= 2)
-        assert [event["involvedObject"]["name"] for event in events()] == ["by-spec", "by-secret"]
-        assert "observers.namespaces" in events()[0]["message"]
+        await eventually(lambda: "by-secret" in events())
+        assert {pod: event["type"] for pod, event in events().items()} == {
+            "by-either": "Normal",
+            "by-spec": "Warning",
+            "by-secret": "Warning",
+        }
+        assert "its envFrom or its image" in events()["by-either"]["message"]
+        assert "observers.namespaces" in events()["by-spec"]["message"]

@@ -37,6 +37,7 @@ class Containers:
         self._plugin_dir, self._record = sockets.registration.parent, record
         self._finisher: Finisher | None = None
         self._reason_to_wait: str | None = "waiting until the kubelet has the devices"
+        self._registrations: dict[str, int] = {}
         self._notice = Notice(log)
 
     @property
@@ -72,10 +73,14 @@ class Containers:
 
     def _why_not_in_charge(self) -> str | None:
         """A kubelet that is away changes nothing: the runtime may be creating containers still."""
-        states = {status.state for status in self._resources()}
+        resources, earlier = self._resources(), self._registrations
+        self._registrations = {status.name: status.registrations for status in resources}
+        # A kubelet may have come and gone since the last look.
+        has_registered = any(n > earlier.get(name, 0) for name, n in self._registrations.items())
+        states = {status.state for status in resources}
         if PluginState.STANDING_BY in states:
             self._reason_to_wait = "off while another plugin serves the GPUs"
-        elif PluginState.REGISTERED in states:
+        elif has_registered or PluginState.REGISTERED in states:
             self._reason_to_wait = None
         return self._reason_to_wait
 
