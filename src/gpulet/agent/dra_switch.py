@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 from gpulet.agent.offering import Offering
 from gpulet.hardware.monitor import Monitor
 from gpulet.kubelet.service import OnAllocate
+from gpulet.model.cluster import NodeView
 from gpulet.model.status import DeviceStatus, ResourceStatus
+from gpulet.policy.deploy_labels import is_opted_out
+from gpulet.policy.mps_mixes import ClaimConfigs
 from gpulet.store import CLAIMS_FILE
 from gpulet.system.tasks import Alarm
 
@@ -20,6 +23,7 @@ class DraSwitch:
         self._parts = (offering, monitor, on_prepare)
         self._offering, self._alarm = offering, Alarm()
         self._driver: Driver | None = None
+        self._is_opted_out = False
         if os.path.lexists(Path(offering.snapshot.settings.state_dir, CLAIMS_FILE)):
             self._start()  # At once, before the device plugin can offer what a claim has.
 
@@ -32,6 +36,14 @@ class DraSwitch:
 
     def devices(self) -> tuple[DeviceStatus, ...]:
         return self._driver.devices() if self._driver else ()
+
+    def mps_configs(self) -> ClaimConfigs:
+        return self._driver.mps_configs() if self._driver else {}
+
+    def on_node(self, node: NodeView) -> None:
+        earlier, self._is_opted_out = self._is_opted_out, is_opted_out(node.labels)
+        if earlier != self._is_opted_out:
+            self.follow()
 
     def follow(self) -> None:
         if self._driver is None and self._offering.snapshot.provision.plan.dra:
@@ -49,5 +61,5 @@ class DraSwitch:
     def _start(self) -> None:
         from gpulet.agent.dra.driver import Driver
 
-        self._driver = Driver(*self._parts)
+        self._driver = Driver(*self._parts, lambda: self._is_opted_out)
         self._alarm.ring()

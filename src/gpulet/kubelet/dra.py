@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 SOCKET_NAME = f"{DRA_DRIVER}-reg.sock"
 # The kubelet takes a device's health for unknown after 30 s.
 RESEND_SECONDS = 10
+FAREWELL_SECONDS = 10
 MAX_MESSAGE = 500
 
 _DRA = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
@@ -99,17 +100,20 @@ class DraPlugin:
         }
         # gRPC deletes its path when it stops, even if a successor's socket is there by then.
         hidden = self._socket.with_name(".gpulet.sock")
-        server = await rpc.serve(hidden, handlers)
+        server, grace = await rpc.serve(hidden, handlers), None
         try:
             self._revision = file_revision(hidden)
             self._socket.unlink(missing_ok=True)  # The kubelet must see the earlier one go.
             hidden.rename(self._socket)
             yield
+            grace = FAREWELL_SECONDS  # No one may be left to answer a call that is made again.
         finally:
             self.state, self.reason = PluginState.WAITING, "its socket is gone"
             if self._has_socket():
                 self._socket.unlink()
-            await server.stop(grace=None)
+            self._revision = None
+            self._wake_streams()
+            await server.stop(grace)
 
     def is_in_charge(self) -> bool:
         return self._has_socket() and not self.must_wait()
@@ -118,8 +122,11 @@ class DraPlugin:
         """By device name."""
         if problems != self._problems:
             self._problems = problems
-            for stream in self._streams:
-                stream.ring()
+            self._wake_streams()
+
+    def _wake_streams(self) -> None:
+        for stream in self._streams:
+            stream.ring()
 
     def _has_socket(self) -> bool:
         return self._revision is not None and file_revision(self._socket) == self._revision
@@ -176,7 +183,7 @@ class DraPlugin:
     async def _watch_health(self, *_: object) -> AsyncIterator[health.NodeWatchResourcesResponse]:
         self._streams.add(alarm := Alarm())
         try:
-            while True:
+            while self._revision:
                 response = health.NodeWatchResourcesResponse()
                 for name, problem in self._problems.items():
                     response.devices.add(

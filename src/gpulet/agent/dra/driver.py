@@ -25,6 +25,8 @@ from gpulet.kubelet.service import OnAllocate
 from gpulet.model.dra import Checkpoint, ClaimName, Grant, Listing
 from gpulet.model.offers import Holding, Loan
 from gpulet.model.status import DeviceStatus, PluginState, ResourceStatus
+from gpulet.policy.deploy_labels import PLUGIN_LABEL
+from gpulet.policy.mps_mixes import ClaimConfigs
 from gpulet.policy.resources import DRA_DRIVER
 from gpulet.system.logs import Notice
 from gpulet.system.tasks import Alarm
@@ -36,11 +38,19 @@ REST_SECONDS = 5.0
 # Lets a prepare finish, and a burst of them, before the listings are worked out again.
 SETTLE_SECONDS = 0.05
 NO_CLUSTER = "it needs cluster credentials and NODE_NAME; give the agent both"
+OPTED_OUT = f"the node has the label {PLUGIN_LABEL}=false"
 
 
 class Driver:
-    def __init__(self, offering: Offering, monitor: Monitor, on_prepare: OnAllocate) -> None:
+    def __init__(
+        self,
+        offering: Offering,
+        monitor: Monitor,
+        on_prepare: OnAllocate,
+        is_opted_out: Callable[[], bool],
+    ) -> None:
         settings = offering.snapshot.settings
+        self._is_opted_out = is_opted_out
         self._offering, self._monitor, self._on_prepare = offering, monitor, on_prepare
         self._has_cluster = bool(settings.node_name) and has_credentials(settings.kubeconfig)
         self._api, self._pool = Api(settings.kubeconfig), settings.node_name or ""
@@ -88,6 +98,14 @@ class Driver:
     def devices(self) -> tuple[DeviceStatus, ...]:
         return self._devices
 
+    def mps_configs(self) -> ClaimConfigs:
+        return {
+            (claim.name.namespace, claim.name.name, grant.device): grant.mps.config
+            for claim in self._ledger.claims.values()
+            for grant in claim.grants
+            if grant.mps
+        }
+
     def follow(self) -> None:
         for alarm in self._alarms:
             alarm.ring()
@@ -104,6 +122,8 @@ class Driver:
                     continue
                 except OSError as error:
                     self._plugin.reason = f"{error}; correct --kubelet-registrar-directory-path"
+            if self._has_stepped_aside():
+                self._show()
             if self._has_looked():
                 notice.report(f"{DRA_DRIVER}: {self._plugin.state}: {self._plugin.reason}")
             await asyncio.sleep(CHECK_SECONDS if self._has_looked() else SETTLE_SECONDS)
@@ -113,14 +133,25 @@ class Driver:
         return self._offering.snapshot
 
     def _has_looked(self) -> bool:
-        """A node of virtual machines has offers, and never a driver."""
+        """A node of virtual machines has offers, and never a driver. One that has opted out may
+        get neither."""
         now = self._snapshot()
-        return bool(now.provision.mounts or now.inventory.driver_problem or now.offers)
+        is_known = now.provision.mounts or now.inventory.driver_problem or now.offers
+        return bool(is_known) or self._is_opted_out()
 
     def _can_start(self) -> bool:
         if not self._has_cluster:
             self._plugin.reason = NO_CLUSTER
-        return self._has_cluster and self._has_looked() and not self._plugin.must_wait()
+        elif self._has_stepped_aside():
+            self._plugin.reason = OPTED_OUT
+        else:
+            return self._has_looked() and not self._plugin.must_wait()
+        return False
+
+    def _has_stepped_aside(self) -> bool:
+        """It stays to take its slices back, and for pods with claims, which need it to end."""
+        is_needed = self._slices.published != () or self._ledger.claims
+        return self._is_opted_out() and not is_needed
 
     def _is_done(self) -> bool:
         is_empty = self._ledger.now == self._ledger.saved == Checkpoint(1)
@@ -139,9 +170,11 @@ class Driver:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._repeat(*chore)) for chore in chores.items()]
             tasks.append(group.create_task(self._slices.run()))
-            while self._plugin.is_in_charge() and not self._is_done():
+            while self._plugin.is_in_charge():
+                if self._is_done() or self._has_stepped_aside():
+                    break
                 self._show()
-                await alarm.sleep(REST_SECONDS)
+                await alarm.sleep(CHECK_SECONDS if self._is_opted_out() else REST_SECONDS)
                 await asyncio.sleep(SETTLE_SECONDS)
             for task in tasks:
                 task.cancel()
@@ -175,8 +208,10 @@ class Driver:
         if shelf.basis != self._shown:
             self._shown = shelf.basis
             self._devices, self._listings = tuple(shelf.devices()), tuple(shelf.listings())
+        if self._is_opted_out():
+            self._slices.want(())
         # A pod would be stuck on a node whose kubelet cannot reach the driver.
-        if self._plugin.state is PluginState.REGISTERED or not now.provision.plan.dra:
+        elif self._plugin.state is PluginState.REGISTERED or not now.provision.plan.dra:
             self._slices.want(self._listings)
 
     def _lend(self) -> None:
@@ -197,6 +232,8 @@ class Driver:
     async def _prepare(self, claim: ClaimName) -> tuple[Grant, ...]:
         started, is_granted = time.perf_counter(), False
         try:
+            if self._is_opted_out():
+                raise GpuletError(f"{OPTED_OUT}; delete the pod, so that it goes elsewhere")
             allocation = await read_allocation(self._api, claim, self._pool)
             if allocation is None:
                 raise GpuletError("the claim is gone, or was allocated no GPU of this node")
