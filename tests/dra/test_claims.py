@@ -163,15 +163,20 @@ async def test_it_offers_nothing_beside_nvidias_plugin_and_waits_for_their_drive
     await eventually(lambda: api.devices().keys() == T4S)
 
 
-async def test_an_orphan_gives_way(node, api):
+async def test_an_orphan_gives_way_once_the_kubelet_says_that_no_pod_has_it(node, rig, api):
     await node.serve("t4x4")
     orphan = await node.claim("orphan", "gpu-0")
+    await rig.kubelet.stop()
     api.delete_claim(orphan)
     heir = api.allocate("heir", "gpu-0")
 
     async def is_prepared():
         return not (await node.prepare(heir))[0].error
 
+    assert not await is_prepared()
+    await status_when(rig, lambda status: "whether a pod still has" in str(status.problems))
+    assert node.spec(orphan)
+    await rig.kubelet.start()
     await eventually(is_prepared)
     assert node.spec(orphan) is None
 

@@ -170,3 +170,18 @@ async def test_the_folder_is_synced_only_for_what_the_kubelet_will_not_repeat(no
     are_folders.clear()
     await node.restart(lent=lambda gpu: gpu.minor < 2)
     assert are_folders == [False, True]
+
+
+async def test_a_slice_that_goes_while_its_claim_is_being_prepared_is_cut_again(node, monkeypatch):
+    preparer, set_time_slice = await node.restart(), node.monitor.set_time_slice
+
+    async def lose_the_slice(*arguments):
+        node.sim.set_mig(node.gpu, [])
+        await node.monitor.refresh()
+        await set_time_slice(*arguments)
+
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(node.monitor, "set_time_slice", lose_the_slice)
+        await preparer.prepare(CLAIM)
+    await preparer.mend()
+    assert node.state() == PREPARED

@@ -15,6 +15,7 @@ from gpulet.cluster.claims import list_allocations, read_allocation
 from gpulet.cluster.retries import Backoff
 from gpulet.cluster.slices import SlicePublisher
 from gpulet.errors import GpuletError
+from gpulet.model.dra import ClaimName
 from gpulet.policy.resources import dra_name, dra_parent_name
 from gpulet.policy.withholding import plugin_hold
 
@@ -69,14 +70,16 @@ class Custody:
         """A claim that is gone keeps its devices for as long as the kubelet lists a pod with it."""
         if time.monotonic() < self._sweep_at:
             return
-        for claim in [each.name for each in self._ledger.claims.values() if not each.is_leaving]:
-            if await read_allocation(self._api, claim, self._pool) is None:
-                await self._holders.refresh()
-                users = {(each.namespace, each.claim) for each in self._holders.listed}
-                if (claim.namespace, claim.name) not in users:
+        # Set first, or it would undo an `expect_orphan` that comes during the sweep.
+        self._sweep_at = time.monotonic() + SWEEP_SECONDS
+        try:
+            for claim in [c.name for c in self._ledger.claims.values() if not c.is_leaving]:
+                if await self._is_orphan(claim):
                     log.info("%s is gone, so its devices are taken back", claim)
                     await self._preparer.unprepare(claim.uid)
-        self._sweep_at = time.monotonic() + SWEEP_SECONDS
+        except BaseException:
+            self.expect_orphan()
+            raise
 
     async def recover(self) -> None:
         """Makes up for a lost checkpoint. Any GPU may be in a slice, so each is lent at first."""
@@ -89,6 +92,18 @@ class Custody:
                 with contextlib.suppress(GpuletError):  # Then it only counts as allocated.
                     await self._preparer.adopt(allocation)
         await self._ledger.change(is_lost=False)
+
+    async def _is_orphan(self, claim: ClaimName) -> bool:
+        if await read_allocation(self._api, claim, self._pool):
+            return False
+        await self._holders.refresh()
+        if not self._holders.kubelet_answers:
+            raise GpuletError(
+                f"the kubelet does not tell whether a pod still has {claim}; "
+                "check that it runs, and --pod-resources-socket"
+            )
+        users = {(each.namespace, each.claim) for each in self._holders.listed}
+        return (claim.namespace, claim.name) not in users
 
     def _leaving(self) -> dict[str, str | None]:
         """The name of each GPU, by UUID, that only an unprepared claim could still keep here."""

@@ -94,7 +94,7 @@ class Preparer:
             if not (lock := self._lock(uid)).locked():
                 async with lock:
                     claim = self._ledger.claims.get(uid)
-                    if claim and (claim.is_leaving or self._settled.get(uid) != self._basis(claim)):
+                    if claim and (claim.is_leaving or not self._is_settled(claim)):
                         await self._attempt(uid, leaving=claim.is_leaving)
 
     def spec_path(self, uid: str) -> Path:
@@ -161,6 +161,7 @@ class Preparer:
             if not grant.is_admin:
                 await self.cutter.provide(uid, grant.device)
         granted = [(grant, self.cutter.find(grant.device)) for grant in grants]
+        basis = self._basis(grants, now)  # What changes from here on is for `mend` to see.
         intervals = {t.uuid: g.interval for g, t in granted if g.interval is not TimeSlice.DEFAULT}
         await self._ledger.amend(
             uid,
@@ -175,7 +176,7 @@ class Preparer:
             # NVIDIA's driver names the same devices in this file, and a runtime would refuse both.
             path.with_suffix(".yaml").unlink(missing_ok=True)
             write_file(path, spec, durable=False)
-        self._settled[uid] = self._basis(self._ledger.claims[uid], now)
+        self._settled[uid] = basis, file_revision(path)
         self.troubles.pop(uid, None)
 
     async def _undo(self, uid: str) -> None:
@@ -196,13 +197,15 @@ class Preparer:
             path.unlink(missing_ok=True)
             path.with_suffix(".yaml").unlink(missing_ok=True)
 
-    def _basis(self, claim: Claim, now: Snapshot | None = None) -> object:
-        """Differs whenever the claim may need settling again."""
-        now = now or self._snapshot()
-        parents = {dra_parent_name(grant.device) for grant in claim.grants}
+    def _is_settled(self, claim: Claim) -> bool:
+        uid, basis = claim.name.uid, self._basis(claim.grants, self._snapshot())
+        return self._settled.get(uid) == (basis, file_revision(self.spec_path(uid)))
+
+    def _basis(self, grants: tuple[Grant, ...], now: Snapshot) -> object:
+        """All that a claim's spec is made from."""
+        parents = {dra_parent_name(grant.device) for grant in grants}
         gpus = [gpu for gpu in self._monitor.inventory.gpus if dra_name(gpu) in parents]
-        spec = file_revision(self.spec_path(claim.name.uid))
-        return gpus, now.provision.mounts, now.settings, self.cutter.boot_id, spec
+        return gpus, now.provision.mounts, now.settings, self.cutter.boot_id
 
 
 @contextlib.contextmanager

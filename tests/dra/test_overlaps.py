@@ -1,0 +1,40 @@
+"""What happens while the driver is in the middle of something else."""
+
+import asyncio
+from types import SimpleNamespace
+
+from gpulet.agent.dra.custody import Custody
+from gpulet.cluster.api import Api
+from gpulet.kubelet import dra, rpc
+from gpulet.kubelet.api import dra_pb2
+from gpulet.model.dra import Claim, ClaimName
+from tests.dra.stand_ins import CLAIMS, NODE
+from tests.support import eventually
+
+
+async def test_an_orphan_that_is_expected_during_a_sweep_gets_another(api):
+    name = ClaimName("default", "job", api.allocate("job", "gpu-0").uid)
+    ledger = SimpleNamespace(claims={name.uid: Claim(name, ())})
+    custody = Custody(None, ledger, None, None, None, Api(api.kubeconfig), NODE)
+    api.intercept = lambda *_: custody.expect_orphan()
+    await custody.collect_orphans()
+    api.intercept = lambda *_: None
+    await custody.collect_orphans()
+    await custody.collect_orphans()
+    assert api.count("get", CLAIMS) == 2
+
+
+async def test_a_call_that_is_under_way_is_answered_before_the_plugin_leaves(short_path):
+    socket, called = short_path / dra.SOCKET_NAME, asyncio.Event()
+
+    async def unprepare(_):
+        called.set()
+        await eventually(lambda: not socket.exists())
+
+    plugin = dra.DraPlugin(short_path, NODE, None, unprepare, None)
+    request = dra_pb2.ClaimsRequest(claims=[dra_pb2.Claim(uid="1")])
+    async with rpc.connect(socket) as channel:
+        async with plugin.serving():
+            call = asyncio.create_task(dra.UNPREPARE.call(channel, request, 45))
+            await called.wait()
+        assert {uid: each.error for uid, each in (await call).claims.items()} == {"1": ""}
