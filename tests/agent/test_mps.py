@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from gpulet.kubelet import rpc
+from gpulet.system.files import file_revision
 from tests.mps.test_program import CAN_MOUNT, ISOLATED
 from tests.support import (
     eventually,
@@ -51,12 +52,12 @@ async def test_shares_add_up_and_are_offered_only_while_the_daemon_runs(rig, sta
     assert reply.envs["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=9216M"
     assert reply.envs["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == "60"
     control = mounted(reply)[reply.envs["CUDA_MPS_PIPE_DIRECTORY"]] / "control"
-    socket_before = control.stat()
+    socket_before = file_revision(control)
 
     agent.kill()
     await rig.kubelet.until(lambda: not rig.kubelet.channels)
     await serving_config(rig, "t4x4", config, {"gpu": 2, "slice": 10}, *flags(rig))
-    assert control.stat() == socket_before
+    assert file_revision(control) == socket_before
 
     daemons.terminate()
     await eventually(lambda: daemons.poll() is not None)

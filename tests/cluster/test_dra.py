@@ -13,7 +13,7 @@ from tests.support import http_get
 from .harness import Pod, kubectl, wait_until
 from .harness.chart import Release, render
 from .harness.commands import CommandError, get_object
-from .test_nri import HOSTS
+from .test_nri import HOSTS, connected
 
 GATES = os.environ.get("LAB_FEATURE_GATES", "")
 IS_PARTITIONABLE = "DRAPartitionableDevices=true" in GATES
@@ -48,9 +48,14 @@ def agent(cluster, start_agent):
     kubectl("delete", "pods", "--all")  # They cannot end without their driver.
 
 
-def published(kind):
-    slices = json.loads(kubectl("get", "resourceslices", "--output=json"))["items"]
-    devices = (device for each in slices for device in each["spec"].get("devices", ()))
+def resource_slices():
+    found = json.loads(kubectl("get", "resourceslices", "--output=json"))["items"]
+    return {each["metadata"]["uid"]: each["spec"] for each in found}
+
+
+def published(kind, ignoring=()):
+    specs = (spec for uid, spec in resource_slices().items() if uid not in ignoring)
+    devices = (device for spec in specs for device in spec.get("devices", ()))
     return {
         d["name"]: d["attributes"] for d in devices if d["attributes"]["type"]["string"] == kind
     }
@@ -66,6 +71,21 @@ def create_pod(cluster, name, **source):
         spec["resourceClaims"], main["resources"] = [use | source], {"claims": [use]}
     spec["containers"] = [main]
     return Pod(cluster.create(example | {"metadata": {"name": name}, "spec": spec}))
+
+
+def wait_until_unschedulable(cluster, name):
+    """A scheduler that has yet to see the latest slices may place it. Then it is made anew."""
+    pod = create_pod(cluster, name)
+
+    def is_refused():
+        content = pod.get()
+        if "nodeName" in content["spec"]:
+            pod.delete()
+            create_pod(cluster, name)
+            return False
+        return "cannot allocate" in str(content["status"])
+
+    wait_until(f"{name} is unschedulable", is_refused)
 
 
 def device_of(pod):
@@ -86,6 +106,7 @@ def holders(agent):
 
 
 def test_a_pod_sees_exactly_the_gpu_that_its_selector_chose(cluster, agent):
+    connected(agent)
     pod = create_pod(cluster, "trainer")
     sharers = [create_pod(cluster, name, resourceClaimName="shared-gpu") for name in ("a", "b")]
     device = device_of(pod)
@@ -103,8 +124,9 @@ def test_a_pod_sees_exactly_the_gpu_that_its_selector_chose(cluster, agent):
     series = f'DCGM_FI_DEV_GPU_UTIL.*{attributes["uuid"]["string"]}.*pod="trainer"'
     wait_until("metrics name the pod", lambda: re.search(series, metrics(agent)))
 
+    earlier = resource_slices()
     cluster.restart_kubelet()  # It deletes every slice as it starts.
-    wait_until("the slices are back", lambda: len(published("gpu")) == 8, explain=agent.log)
+    wait_until("they are back", lambda: len(published("gpu", earlier)) == 8, explain=agent.log)
     assert bool(published("mig")) == IS_PARTITIONABLE
 
 
@@ -119,8 +141,7 @@ def test_an_unhealthy_gpu_stops_being_scheduled(cluster, agent):
     for uuid in wanted.values():
         agent.cli("sim", "xid", uuid, "79")
     wait_until("they are withdrawn", lambda: not wanted.keys() & published("gpu").keys())
-    late = create_pod(cluster, "late")
-    wait_until("it is unschedulable", lambda: "cannot allocate" in str(late.get()["status"]))
+    wait_until_unschedulable(cluster, "late")
     assert "claim-unallocated" in agent.cli("doctor", "late", "--json", allowed_statuses=(1,))
 
     def health():
@@ -137,13 +158,16 @@ def test_two_pods_get_two_slices_of_one_gpu_which_go_with_them(cluster, agent):
     def slices():
         return {each["id"] for each in agent.status()["devices"] if "-mig-" in each["id"]}
 
-    first, *others = sorted(gpu["uuid"] for gpu in agent.status()["gpus"])
+    gpus = sorted(published("gpu").values(), key=lambda each: each["numaNode"]["int"])
+    first, *others = (each["uuid"]["string"] for each in gpus)
     for uuid in others:
         agent.cli("gpu", "disable", uuid)
     wait_until("one GPU is left", lambda: len(published("gpu")) == 1)
+    wait_until_unschedulable(cluster, "probe")  # It could have had the GPU that went last.
     pods = [create_pod(cluster, n, resourceClaimTemplateName="small-slice") for n in ("a", "b")]
     devices = [device_of(pod) for pod in pods]
-    assert slices() == set(devices) and len(slices()) == 2
+    assert devices[0] != devices[1]
+    wait_until("the status has both slices", lambda: slices() == set(devices))
     seen = [re.findall(r"(?:GPU|MIG)-[\w-]+", pod.exec("nvidia-smi")) for pod in pods]
     assert [len(each) for each in seen] == [2, 2]
     assert seen[0][0] == seen[1][0] == first and seen[0][1] != seen[1][1]
@@ -154,7 +178,7 @@ def test_two_pods_get_two_slices_of_one_gpu_which_go_with_them(cluster, agent):
     wait_until("its slice is gone", lambda: slices() == {devices[1]})
     pods[1].delete()
     whole.wait_until_running()
-    assert not slices()
+    wait_until("no slice is left", lambda: not slices())
 
 
 @pytest.mark.skipif(bool(GATES), reason="the chart is the same with any gates")

@@ -9,6 +9,7 @@ import uuid
 from gpulet.kubelet import dra, rpc
 from gpulet.kubelet.api import dra_health_pb2, dra_pb2, plugin_registration_pb2
 from gpulet.model.dra import Layout
+from gpulet.system.files import write_file
 from gpulet.system.sockets import is_listening
 from tests.api_server import ApiServer
 
@@ -92,8 +93,9 @@ class DraNode:
         self.socket.parent.mkdir()
         self.config = rig.folder / "config.json"
 
-    def configure(self, devices):
-        self.config.write_text(json.dumps({"dra": {"devices": devices}}))
+    def configure(self, devices, **others):
+        """In one step, or the agent might act on an empty file."""
+        write_file(self.config, json.dumps({"dra": {"devices": devices}, **others}).encode())
 
     def start_agent(self, profile, devices="all", *flags):
         self.configure(devices)

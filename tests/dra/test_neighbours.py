@@ -1,7 +1,5 @@
 """DRA beside the agent's other work: validation, the MIG manager and passthrough."""
 
-import json
-
 from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL
 from gpulet.sim.state import Fault
 from tests.agent.test_passthrough import FOR_VMS, T4
@@ -60,7 +58,7 @@ async def test_the_mig_manager_waits_for_a_claim_that_is_only_allocated(node, ri
 
 async def test_an_agent_that_restarts_on_a_node_of_vms_becomes_ready(node, rig, api):
     agent = await node.serve("t4x4")
-    node.config.write_text(json.dumps({"dra": {"devices": "all"}} | FOR_VMS))
+    node.configure("all", **FOR_VMS)
     await healthy(rig, 4, T4)
     await eventually(lambda: not api.devices())
     agent.kill()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpulet.errors import GpuletError
 from gpulet.hardware import mps
+from gpulet.hardware.programs import run_program
 from gpulet.model.mps import MpsDaemon, MpsGpu, MpsPlan
 from gpulet.mps import daemon, shm
 from gpulet.mps.process import find_process
@@ -104,13 +105,15 @@ async def test_a_hung_daemon_is_restarted_but_not_at_the_first_silence(node, ste
     node.plan(wanted := node.daemon(0))
     step()
     os.kill(pid := node.pid(), signal.SIGSTOP)
-    with monkeypatch.context() as impatient:
-        impatient.setattr(mps, "ANSWER_SECONDS", 0.1)
-        assert "gave no answer in 0.1 s" in await node.problem(wanted)
-        for _ in range(SILENCES_BEFORE_RESTART - 1):
-            step()
+
+    def impatient_with_the_hung_one(command, environment, seconds, stdin):
+        return run_program(command, environment, 0.1 if is_running(pid) else seconds, stdin)
+
+    monkeypatch.setattr(mps, "run_program", impatient_with_the_hung_one)
+    assert "gave no answer in 0.1 s" in await node.problem(wanted)
+    for _ in range(SILENCES_BEFORE_RESTART - 1):
+        step()
     assert is_running(pid)
-    monkeypatch.setattr(mps, "ANSWER_SECONDS", 2)
     step()
     assert not is_running(pid) and await node.serves(wanted)
 
@@ -195,7 +198,7 @@ async def test_another_programs_daemon_is_accepted_and_left_alone(node, step, ca
     finally:
         node.ask("quit")
     await eventually(lambda: node.pid() is None)
-    step()
+    await eventually(lambda: step() or node.pid())  # Its lock outlasts its socket.
     assert node.ask("get_default_active_thread_percentage") == "10.0"
 
 
