@@ -2,7 +2,8 @@
 
 import msgspec
 
-from gpulet.model.findings import NODE_ANNOTATION, Finding, NodeFacts, NodeReport, Severity
+from gpulet.doctor.allocations import Report
+from gpulet.model.findings import NODE_ANNOTATION, Finding, NodeFacts, Severity
 from tests.doctor.stand_in import StandIn
 
 GPU = "nvidia.com/gpu"
@@ -102,8 +103,8 @@ def node_finding(id, **fields):
     return Finding(id, Severity.ERROR, "node/x", "summary", ("seen",), "remedy", **fields)
 
 
-def publish(made, findings=(), pod_findings=None, **facts):
-    report = NodeReport(1, tuple(findings), (), NodeFacts(**facts), pod_findings or {})
+def publish(made, findings=(), pod_findings=None, allocations=None, **facts):
+    report = Report(1, tuple(findings), (), NodeFacts(**facts), pod_findings or {}, allocations)
     made["metadata"]["annotations"][NODE_ANNOTATION] = msgspec.json.encode(report).decode()
 
 

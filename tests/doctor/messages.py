@@ -75,7 +75,7 @@ RUNTIME = {
     "image-needs-newer-driver": [
         f"{_HOOK}: requirement error: unsatisfied condition: cuda>=12.8, please update your driver "
         "to a newer version, or use an earlier cuda container: unknown",
-        # gpulet's own, through NRI
+        # gpulet-runtime
         "the image's NVIDIA_REQUIRE_CUDA asks for 'cuda>=99.0', but this node has",
     ],
     "gpu-unknown": [

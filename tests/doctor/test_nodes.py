@@ -83,6 +83,54 @@ def test_a_gpu_node_without_a_plugin(spec, refusal, said):
     assert said in diagnosis.findings[0].evidence[0]
 
 
+NO_CNI = (
+    "Failed to create pod sandbox: rpc error: code = Unknown desc = failed to setup network for "
+    'sandbox "2b62cb29": plugin type="gke" failed (add): failed to find plugin "gke" in path '
+    "[/opt/cni/bin]"
+)
+
+
+def with_stuck_plugin(message, at="2025-08-05T12:00:30Z"):
+    cluster = OneNode()
+    cluster.lose_capacity()
+    cluster.plugin["status"]["phase"] = "Pending"
+    cluster.plugin["status"]["containerStatuses"][0]["state"] = {"waiting": {}}
+    cluster.add(event(cluster.plugin, "FailedCreatePodSandBox", message) | {"lastTimestamp": at})
+    cluster.toolkit = cluster.add(toolkit_pod("a", NVIDIA_RUNTIME_SET_AS_DEFAULT="false"))
+    running = {"running": {"startedAt": "2025-08-05T12:00:00Z"}}
+    cluster.toolkit["status"]["containerStatuses"][0]["state"] = running
+    return cluster
+
+
+@pytest.mark.parametrize("target", [None, "node/a", "waiting"])
+def test_a_toolkit_that_took_the_network_plugin_out_of_the_runtimes_config(target):
+    cluster = with_stuck_plugin(NO_CNI)
+    cluster.add(pod("waiting"))
+    (root,) = cluster.diagnose(target).findings
+    assert root.id == "toolkit-broke-network" and "in path [/opt/cni/bin]" in root.evidence[1]
+
+
+@pytest.mark.parametrize("excuse", ["earlier", "over", "host network", "no toolkit", "other"])
+def test_the_toolkit_is_not_blamed_for_other_trouble_with_the_network(excuse):
+    message = "failed to setup network for sandbox: no IP left" if excuse == "other" else NO_CNI
+    cluster = with_stuck_plugin(message, f"2025-08-05T{11 if excuse == 'earlier' else 13}:00:00Z")
+    cluster.toolkit["spec"]["hostNetwork"] = excuse == "host network"
+    if excuse == "over":
+        cluster.plugin["status"]["initContainerStatuses"] = [
+            {"name": "a", "state": {"running": {}}}
+        ]
+    elif excuse == "no toolkit":
+        cluster.objects.remove(cluster.toolkit)
+    assert ids(cluster.diagnose()) == {"no-gpu-capacity"}
+
+
+def test_a_plugin_whose_runtime_handler_is_missing():
+    cluster = with_stuck_plugin('no runtime for "nvidia" is configured')
+    diagnosis = cluster.diagnose()
+    assert tree(diagnosis) == {"system-pod-failing": ["no-gpu-capacity"]}
+    assert "Add the handler" in diagnosis.findings[0].remedy
+
+
 def test_two_plugins_unless_one_is_on_its_way_out():
     cluster = OneNode()
     rival = cluster.add(agent_pod("a"))

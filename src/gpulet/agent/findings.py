@@ -11,6 +11,7 @@ from gpulet.agent.holders import Holders
 from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.provisioner import Situation
 from gpulet.agent.snapshot import Snapshot
+from gpulet.doctor.allocations import Allocations, worth_publishing
 from gpulet.model.findings import NODE_ANNOTATION
 from gpulet.model.hardware import Inventory
 from gpulet.model.health import Observation
@@ -33,6 +34,7 @@ async def publish_findings(
     seen: object = None
     examined: object = None
     examined_at = 0.0
+    allocations: Allocations | None = None
     while report.client:
         await asyncio.sleep(LOOK_SECONDS)
         situation, now, holdings = snapshot().situation, status(), holders.holdings
@@ -42,12 +44,18 @@ async def publish_findings(
         if (is_settled and seen != examined) or (
             examined and time.monotonic() > examined_at + REFRESH_SECONDS
         ):
-            text = await off_loop(functools.partial(_examine, situation, now, holdings))
+            examine = functools.partial(_examine, situation, now, holdings, allocations)
+            text, allocations = await off_loop(examine)
             report.annotate({NODE_ANNOTATION: text})
             examined, examined_at = seen, time.monotonic()
 
 
-def _examine(situation: Situation, status: Status, holdings: tuple[Holding, ...]) -> str:
+def _examine(
+    situation: Situation,
+    status: Status,
+    holdings: tuple[Holding, ...],
+    published: Allocations | None,
+) -> tuple[str, Allocations | None]:
     from gpulet.doctor.node.annotation import as_annotation
     from gpulet.doctor.node.evidence import Answers
     from gpulet.doctor.node.gather import gather
@@ -61,4 +69,5 @@ def _examine(situation: Situation, status: Status, holdings: tuple[Holding, ...]
         observer_namespaces=tuple(settings.observer_namespaces),
         agent_is_pod=not settings.kubeconfig,
     )
-    return as_annotation(replace(report, facts=facts))
+    allocations = worth_publishing(published, report.allocations)
+    return as_annotation(replace(report, facts=facts, allocations=allocations)), allocations

@@ -33,7 +33,8 @@ PLUGIN_BROKEN = (
     f"{DRIVER_DOWN} plugin-lacks-driver plugin-missing-symbol plugin-needs-minor plugin-bad-config "
     "plugin-cannot-register plugin-driver-mismatch plugin-driver-not-loaded plugin-gpu-lost "
     "plugin-bad-mig plugin-lacks-privilege plugin-mps-down driver-unsigned driver-blocked "
-    "config-key-missing driver-lacks-symbol wsl2-unsupported runtime-program-missing"
+    "config-key-missing driver-lacks-symbol wsl2-unsupported runtime-program-missing "
+    "toolkit-broke-network"
 )
 NO_CAPACITY = (
     f"{PLUGIN_BROKEN} {GPU_DOWN} plugin-absent system-pod-failing mig-config-failed config-refused "
@@ -43,7 +44,7 @@ UNHEALTHY = f"{GPU_DOWN} {NO_CAPACITY} plugin-saw-xid device-withheld recovered-
 NOT_DELIVERED = (
     f"{DRIVER_DOWN} {REQUEST_IGNORED} {OLD_REPLY} runtime-not-selected resource-misspelt "
     "sandboxed-runtime volume-over-driver cuda-devices-hidden variable-overrides-request "
-    "device-group-missing device-gone default-runtime-not-nvidia"
+    "device-group-missing device-gone default-runtime-not-nvidia allocation-lost"
 )
 
 # What explains a node's own findings, and is out of the node's sight.
@@ -101,6 +102,7 @@ CHECKS = {
     "runtime-not-selected": _error(
         "The plugin relies on NVIDIA's runtime, and the pod runs under another",
         "default-runtime-not-nvidia"),
+    "allocation-lost": _error("The kubelet has no device for a running container with a GPU limit"),
     "sandboxed-runtime": _warning("A Kata or gVisor sandbox keeps the host's GPUs from the pod"),
     "volume-over-driver": _warning("A volume covers a folder in which the driver is mounted"),
     "device-group-missing": _error("The container's user may not open the GPU's device nodes"),
@@ -167,6 +169,8 @@ CHECKS = {
         "envvar-ignored"),
     "operator-exposes-all": _warning(
         "The toolkit's pod lets any pod take all GPUs of a node", "any-pod-takes-all-gpus"),
+    "toolkit-broke-network": _error(
+        "The runtime has lost its network plugin since the toolkit's pod rewrote its config"),
     # The logs of NVIDIA's pods
     "plugin-lacks-driver": _error(
         "NVIDIA's plugin was started without the driver's libraries",
@@ -204,7 +208,10 @@ NOT_DETECTED = {
         "doctor quotes the scheduler when it finds no other obstacle"
     ),
     "Which of a ResourceClaim's selectors rules a device out": "CEL is quoted, not evaluated",
-    "A pod whose allocation the kubelet has lost": "only its log shows it, as `cuda-no-device`",
+    "A lost allocation of a static pod": "the kubelet knows it by another UID",
+    "A container left unstarted because the toolkit restarted the runtime": (
+        "its status is that of one about to start, and nothing records why the runtime restarted"
+    ),
 }
 
 

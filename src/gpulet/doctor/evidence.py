@@ -1,15 +1,17 @@
 """All that was gathered. `None` stands for what could not be read, and is never taken as empty."""
 
 import shlex
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpulet.doctor import stack
+from gpulet.doctor.allocations import Report
 from gpulet.doctor.claims import Claims
 from gpulet.doctor.objects import Event, Node, Pod, Quota, Workload
 from gpulet.doctor.resources import gpus_offered
 from gpulet.doctor.target import Target
-from gpulet.model.findings import NodeFacts, NodeReport, Unchecked
+from gpulet.model.findings import NodeFacts, Unchecked
 
 HARDWARE_LABELS = (
     "nvidia.com/gpu.present",
@@ -25,7 +27,7 @@ class LocalNode(NamedTuple):
 
     name: str
     boot_id: str | None
-    report: NodeReport
+    report: Report
     as_root: bool
 
 
@@ -49,6 +51,7 @@ class Evidence:
     target: Target
     kubectl_flags: tuple[str, ...] = ()
     """Those that make a suggested command reach the same cluster."""
+    begun_at: float = field(default_factory=time.time)
     was_read: bool = True
     """False if the target itself could not be."""
     unchecked: list[Unchecked] = field(default_factory=list)
@@ -68,7 +71,7 @@ class Evidence:
     """Read only if a pod that has some waits to be scheduled."""
 
     # By the node's name.
-    reports: dict[str, NodeReport] = field(default_factory=dict)
+    reports: dict[str, Report] = field(default_factory=dict)
     doubts: dict[str, Unchecked] = field(default_factory=dict)
     """Why a report was set aside, or may be out of date."""
     usage: dict[str, dict[str, int]] | None = None
@@ -88,6 +91,10 @@ class Evidence:
 
     def pods_in_role(self, node: str, *roles: stack.Role) -> list[Pod]:
         return [pod for pod in self.stack_pods.get(node, ()) if stack.role_in(pod.spec) in roles]
+
+    def start_events(self, pod: Pod) -> list[Event]:
+        """An event outlives its cause, which is over once there is a sandbox."""
+        return self.events.get(pod.metadata.uid, []) if pod.may_lack_sandbox else []
 
     def facts(self, node: str) -> NodeFacts:
         return self.reports[node].facts if node in self.reports else NodeFacts()

@@ -44,7 +44,11 @@ def add_local_node(evidence: Evidence, local: LocalNode) -> None:
     if name and (local.as_root or name not in evidence.reports):
         observers = evidence.facts(name).observer_namespaces
         facts = replace(local.report.facts, observer_namespaces=observers)
-        evidence.reports[name] = replace(local.report, facts=facts)
+        allocations = local.report.allocations
+        # A newer checkpoint may lack a pod that was read as running and has ended since.
+        if not allocations or allocations.written_at >= int(evidence.begun_at):
+            allocations = evidence.reports[name].allocations if name in evidence.reports else None
+        evidence.reports[name] = replace(local.report, facts=facts, allocations=allocations)
         evidence.doubts.pop(name, None)
 
 
@@ -168,8 +172,13 @@ class _Gathering:
         evidence, is_cluster = self._evidence, self._target.kind == CLUSTER
         path = object_path(CORE, "" if is_cluster else self._target.namespace, "events")
         starting = {p.metadata.uid for p in evidence.pods if p.status.phase == "Pending"}
-        if starting:
-            await self._keep_events(path, SANDBOX_FAILED, starting)
+        serving = (pod for pods in evidence.stack_pods.values() for pod in pods)
+        stuck = [p.metadata for p in serving if p.status.phase == "Pending" and p.may_lack_sandbox]
+        places = {object_path(CORE, each.namespace, "events") for each in stuck if not is_cluster}
+        if starting or (stuck and is_cluster):
+            places.add(path)
+        for place in sorted(places):
+            await self._keep_events(place, SANDBOX_FAILED, starting | {each.uid for each in stuck})
         bound = (p for p in evidence.pods if p.spec.node_name and p.spec.resource_claims)
         if claiming := starting.intersection(pod.metadata.uid for pod in bound):
             await self._keep_events(path, PREPARE_FAILED, claiming)

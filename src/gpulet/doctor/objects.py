@@ -127,6 +127,7 @@ class PodSpec(Part, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     node_name: str = ""
+    host_network: bool = False
     node_selector: dict[str, str] = {}
     affinity: Affinity = Affinity()
     tolerations: tuple[Toleration, ...] = ()
@@ -148,7 +149,12 @@ class Stop(Part, frozen=True):
     exit_code: int = 0
 
 
+class Run(Part, frozen=True):
+    started_at: datetime | None = None
+
+
 class ContainerState(Part, frozen=True):
+    running: Run = Run()
     waiting: Stop | None = None
     terminated: Stop | None = None
 
@@ -177,6 +183,7 @@ class PodStatus(Part, frozen=True):
     init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     resource_claim_statuses: tuple[ClaimUse, ...] = ()
+    extended_resource_claim_status: Part | None = None
 
 
 class Pod(Part, frozen=True):
@@ -211,6 +218,10 @@ class Pod(Part, frozen=True):
     @property
     def is_failing(self) -> bool:
         return any(status.failures for status in self.statuses)
+
+    @property
+    def may_lack_sandbox(self) -> bool:
+        return all(s.state.waiting and not s.state.waiting.message for s in self.statuses)
 
 
 class Taint(Part, frozen=True):
@@ -310,6 +321,7 @@ class Event(Part, frozen=True):
     involved_object: Reference
     reason: str = ""
     message: str = ""
+    last_timestamp: datetime | None = None
 
 
 class RuntimeClass(Part, frozen=True):

@@ -112,7 +112,8 @@ class Host:
         encoded = base64.b64encode(ContainerAllocateResponse(**reply).SerializeToString()).decode()
         entry = {"PodUID": uid, "ContainerName": "main", "ResourceName": GPU}
         self.entries.append(entry | {"DeviceIDs": {"-1": ids}, "AllocResp": encoded})
-        checkpoint = json.dumps({"Data": {"PodDeviceEntries": self.entries}, "Checksum": 1})
+        data = {"PodDeviceEntries": self.entries, "RegisteredDevices": {GPU: self.uuids}}
+        checkpoint = json.dumps({"Data": data, "Checksum": 1})
         self.write("/kubelet/device-plugins/kubelet_internal_checkpoint", checkpoint)
         self.write(f"/kubelet/pods/{uid}/etc-hosts")
         self.write(f"/var/log/pods/default_{name}_{uid}/main/0.log")

@@ -1,6 +1,9 @@
+import json
+import os
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from gpulet.model.status import ConfigStatus, DeviceStatus, PluginState, ResourceStatus
 from gpulet.policy.withholding import CHANGING
@@ -127,6 +130,63 @@ def test_a_device_that_changed_its_uuid(ours):
     ours.admit(["GPU-from-before"])
     assert ours.only("device-gone").fix == "kubectl delete pod -n default train"
     assert list(ours.report().pod_findings) == [UID]
+
+
+def renumber(host, *minors):
+    inventory = host.observation.inventory
+    gpus = (replace(gpu, minor=minor) for gpu, minor in zip(inventory.gpus, minors, strict=True))
+    host.observation = replace(host.observation, inventory=replace(inventory, gpus=tuple(gpus)))
+
+
+def nodes(*minors):
+    paths = ("/dev/nvidiactl", *(f"/dev/nvidia{minor}" for minor in minors))
+    return [{"container_path": path, "host_path": path} for path in paths]
+
+
+def test_a_reply_from_before_the_gpus_changed_their_minors(ours):
+    renumber(ours, 2, 3, 0, 1)
+    ours.admit(ours.uuids[:2], devices=nodes(2, 3))
+    ours.only()
+    renumber(ours, 3, 2, 0, 1)
+    ours.only()
+    renumber(ours, 2, 1, 0, 3)
+    assert ours.only("wrong-gpu").evidence == (
+        f"main holds {ours.uuids[1]}, at /dev/nvidia1",
+        f"it is given /dev/nvidia3, which is {ours.uuids[3]}",
+    )
+
+
+@pytest.mark.parametrize("minors", [(), (0, 1, 2, 3)], ids=["left to the runtime", "all"])
+def test_a_reply_that_chooses_no_device_node_chooses_no_wrong_one(stack, minors):
+    stack.admit(stack.uuids[:1], devices=nodes(*minors))
+    stack.only()
+
+
+def test_a_cdi_spec_that_takes_the_index_for_the_minor(stack):
+    devices = [
+        {"name": uuid, "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{index}"}]}}
+        for index, uuid in enumerate(stack.uuids)
+    ]
+    spec = {"cdiVersion": "0.5.0", "kind": GPU, "devices": devices}
+    stack.write("/etc/cdi/nvidia.json", json.dumps(spec))
+    for index in range(4):
+        stack.write(f"/dev/nvidia{index}")
+    stack.admit(stack.uuids[:1], cdi_devices=[{"name": f"{GPU}={stack.uuids[0]}"}])
+    renumber(stack, 0, 1, 2, 3)
+    stack.only()
+    renumber(stack, 1, 0, 2, 3)
+    assert "CDI specs" in stack.only("wrong-gpu").remedy
+
+
+def test_the_report_tells_who_holds_devices_and_when_a_plugin_last_started(stack):
+    assert stack.report().allocations is None
+    stack.admit(stack.uuids[:1])
+    times = {"kubelet.sock": 10, "nvidia-gpu.sock": 20, "kubelet_internal_checkpoint": 30}
+    for name, moment in times.items():
+        os.utime(stack.folder / "kubelet/device-plugins" / name, (moment, moment))
+    known = stack.report().allocations
+    assert (known.resources, known.holders) == ((GPU,), ("0b7d3a52/main",))
+    assert (known.registered_at, known.written_at) == (20, 30)
 
 
 def test_a_pod_from_nvidias_plugin(ours):

@@ -1,5 +1,6 @@
 """What a GPU node's status, and the pods that serve its GPUs, show from afar."""
 
+import itertools
 from collections.abc import Iterator
 
 from gpulet.config.settings import Settings
@@ -73,6 +74,10 @@ def plugin_presence(node: Node, evidence: Evidence) -> Iterator[Finding]:
 
 def failing_pods(node: Node, evidence: Evidence) -> Iterator[Finding]:
     for pod in evidence.stack_pods.get(node.name, ()):
+        events = "\n".join(event.message for event in evidence.start_events(pod))
+        for signature, quote in itertools.islice(matches(START, events), 1):
+            lines = [f"{pod.subject} cannot start: {quote}"]
+            yield finding("system-pod-failing", node.subject, lines, signature.remedy)
         for status in pod.statuses:
             if stops := status.failures:
                 lines = [f"{status.name} in {pod.subject}: {stop.reason}" for stop in stops]

@@ -22,9 +22,7 @@ def admission(case: Case) -> Iterator[Finding]:
 def start(case: Case) -> Iterator[Finding]:
     pod = case.pod
     messages = [stop.message for status in pod.statuses for stop in status.failures]
-    # An event outlives its cause, which is over once there is a sandbox.
-    if all(s.state.waiting and not s.state.waiting.message for s in pod.statuses):
-        messages += [event.message for event in case.evidence.events.get(pod.metadata.uid, ())]
+    messages += [event.message for event in case.evidence.start_events(pod)]
     for signature, words in matches(START, "\n".join(messages)):
         yield _found(case, signature, f"the runtime says: {words}")
         return

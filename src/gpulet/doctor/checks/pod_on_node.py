@@ -4,12 +4,13 @@ import difflib
 import re
 from collections.abc import Iterator
 
+from gpulet.doctor.allocations import holder
 from gpulet.doctor.catalogue import finding
 from gpulet.doctor.checks.case import Case
 from gpulet.doctor.checks.pod_spec import granting_value, unset
 from gpulet.doctor.resources import GPU, gpus_asked
 from gpulet.doctor.stack import Role
-from gpulet.doctor.wording import some, spec_diff
+from gpulet.doctor.wording import counted, some, spec_diff
 from gpulet.model.findings import Finding
 from gpulet.model.runtime import is_nvidia_program
 from gpulet.policy.container.requests import VISIBLE_DEVICES
@@ -77,6 +78,29 @@ def variable_over_allocation(case: Case) -> Iterator[Finding]:
             fix = case.diff(container, *unset(container, VISIBLE_DEVICES))
             remedy = "Remove the variable: the plugin sets it."
             yield finding("variable-overrides-request", case.subject, evidence, remedy, fix)
+
+
+def lost_allocation(case: Case) -> Iterator[Finding]:
+    pod, report = case.pod, case.evidence.reports.get(case.pod.spec.node_name)
+    if not (report and (known := report.allocations)) or pod.metadata.deletion_timestamp:
+        return
+    # The kubelet knows a static pod by another UID, and does not record what DRA gives.
+    if pod.owner.kind == "Node" or pod.status.extended_resource_claim_status is not None:
+        return
+    starts = {status.name: status.state.running.started_at for status in pod.statuses}
+    for container in case.gpu_containers:
+        asked = {name: n for name, n in gpus_asked(container).items() if name in known.resources}
+        started_at = starts.get(container.name)
+        was_running = started_at is not None and started_at.timestamp() < known.read_at
+        if asked and was_running and holder(pod.metadata.uid, container.name) not in known.holders:
+            evidence = [
+                f"container {container.name} runs with a limit of {counted(asked)}",
+                f"the kubelet of {pod.spec.node_name} records no device for it",
+            ]
+            remedy = (
+                "Replace the pod. It has no GPU, or one that the kubelet will also give to another."
+            )
+            yield finding("allocation-lost", case.subject, evidence, remedy, case.delete_command)
 
 
 def sandbox(case: Case) -> Iterator[Finding]:
@@ -172,6 +196,7 @@ CHECKS = (
     runtime_handler,
     runtime_choice,
     variable_over_allocation,
+    lost_allocation,
     sandbox,
     covering_volume,
     device_groups,

@@ -142,8 +142,7 @@ WORKLOAD_LOG = (
         r"no CUDA-capable device|CUDA_ERROR_NO_DEVICE|cudaErrorNoDevice|Found no NVIDIA driver"
         r"|No CUDA GPUs are available|lib(cuda|nvidia-ml)\.so(\.1)?: cannot open shared object"
         r"|nvidia-smi\W{1,4}(command |executable file )?not found|couldn't find libnvidia-ml\.so",
-        "Run `gpulet doctor` on the node. If it finds nothing, replace the pod: the kubelet may "
-        "have lost its allocation.",
+        "Run `gpulet doctor` on the node, which checks its driver, runtime and kubelet.",
     ),
     Signature(
         "gpu-access-lost",

@@ -1,5 +1,6 @@
 """The settings that the GPU operator's toolkit pod writes to its node."""
 
+import re
 from collections.abc import Iterator
 
 from gpulet.config.options import TRUTH_VALUES
@@ -14,6 +15,9 @@ ACCEPTS_MOUNTS = "ACCEPT_NVIDIA_VISIBLE_DEVICES_AS_VOLUME_MOUNTS"
 BY_MOUNTS = {"DEVICE_LIST_STRATEGY": "volume-mounts"}
 # In the order in which the toolkit reads them.
 IS_DEFAULT = ("NVIDIA_RUNTIME_SET_AS_DEFAULT", "CONTAINERD_SET_AS_DEFAULT", "DOCKER_SET_AS_DEFAULT")
+NO_NETWORK_PLUGIN = re.compile(
+    r'failed to find plugin \\?"[\w.-]{1,63}\\?" in path \[[\w./ -]{0,200}\]'
+)
 
 
 def ignored_requests(node: Node, evidence: Evidence) -> Iterator[Finding]:
@@ -50,6 +54,30 @@ def open_variable(node: Node, evidence: Evidence) -> Iterator[Finding]:
         yield finding("operator-exposes-all", _subject(pod), lines, _editing(evidence), fix)
 
 
+def broken_network(node: Node, evidence: Evidence) -> Iterator[Finding]:
+    """The toolkit's pod got a network, so the plugin was there until that pod started."""
+    for toolkit in evidence.pods_in_role(node.name, Role.TOOLKIT):
+        starts = (status.state.running.started_at for status in toolkit.status.container_statuses)
+        started_at = max(filter(None, starts), default=None)
+        if started_at is None or toolkit.spec.host_network:
+            continue
+        lines = [
+            f"{pod.subject} cannot start: {found[0]}"
+            for pod in evidence.stack_pods[node.name]
+            for event in evidence.start_events(pod)
+            if event.last_timestamp and event.last_timestamp.timestamp() > started_at.timestamp()
+            if (found := NO_NETWORK_PLUGIN.search(event.message))
+        ]
+        if lines:
+            remedy = (
+                "Keep the toolkit from writing containerd's defaults over its config. "
+                f"{_editing(evidence)} If the node stays so, correct bin_dir in that config."
+            )
+            lines = [f"{toolkit.subject} got a network, and then edited the runtime", lines[-1]]
+            fix = _policy_diff(toolkit={"RUNTIME_CONFIG_SOURCE": "file"})
+            yield finding("toolkit-broke-network", node.subject, lines, remedy, fix)
+
+
 def _switch(pod: Pod, *names: str) -> bool | None:
     container = main_container(pod.spec)
     values = (container.variable(name) for name in names if container)
@@ -76,4 +104,4 @@ def _policy_diff(**sections: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-CHECKS = (ignored_requests, open_variable)
+CHECKS = (ignored_requests, open_variable, broken_network)

@@ -3,13 +3,18 @@
 import msgspec
 from msgspec.structs import replace
 
-from gpulet.model.findings import NodeReport, Unchecked
+from gpulet.doctor.allocations import Report
+from gpulet.model.findings import Unchecked
 
 MAX_BYTES = 6 << 10
+TOO_LARGE = "they do not fit in the Node's annotation; run `gpulet doctor` on the node"
 
 
-def as_annotation(report: NodeReport) -> str:
-    """What matters least goes first: pods' findings, then the node's symptoms and warnings."""
+def as_annotation(report: Report) -> str:
+    """What matters least goes first: allocations, pods' findings, then the node's last ones."""
+    if report.allocations and len(msgspec.json.encode(report)) > MAX_BYTES:
+        gap = Unchecked("lost allocations", TOO_LARGE)
+        report = replace(report, allocations=None, unchecked=(*report.unchecked, gap))
     findings, pods = list(report.findings), dict(report.pod_findings)
     encoded = msgspec.json.encode(report)
     while len(encoded) > MAX_BYTES and (pods or findings):
@@ -20,7 +25,7 @@ def as_annotation(report: NodeReport) -> str:
         cut = Unchecked(
             f"{len(report.findings) - len(findings)} findings about the node, and those about "
             f"{len(report.pod_findings) - len(pods)} of its pods",
-            "they do not fit in the Node's annotation; run `gpulet doctor` on the node",
+            TOO_LARGE,
         )
         unchecked = (*report.unchecked, cut)
         encoded = msgspec.json.encode(

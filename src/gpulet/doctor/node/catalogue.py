@@ -45,6 +45,7 @@ CHECKS = {
     "recovered-gpu-withheld": "NVIDIA's device plugin withholds a GPU for an XID that has passed.",
     "devices-held-by-gone-pod": "The kubelet counts devices for a pod that is gone.",
     "device-gone": "A pod holds a device that the node no longer has.",
+    "wrong-gpu": "A pod's stored reply or CDI spec gives it the device node of another GPU.",
     "admitted-by-nvidia-plugin": "A pod's stored reply needs the toolkit, and NRI is not active.",
     "admitted-under-older-driver": "A pod's stored reply names an earlier driver's libraries.",
     "cdi-device-unresolvable": "A pod's stored reply names a CDI device that no spec has.",
@@ -57,9 +58,10 @@ CHECKS = {
 # Each cause that has no check, and why.
 NOT_DETECTED = {
     "A driver bug that breaks NVENC or Vulkan": "only running such a program shows it",
-    "Pods that broke when an installer restarted the runtime": "the node keeps no record of why",
     "A CDI spec too new for this runtime": "no file tells the runtime's version",
-    "A container given the wrong GPU by a sandbox": "doctor never looks inside a container",
+    "The wrong GPU from a sandbox, while no process uses it": (
+        "doctor never looks inside a container; once one does, it is a `gpu-leak`"
+    ),
     "A change of MIG mode that waits for a reset": "only the current mode is read",
     "A replica's neighbour taking all GPU memory": "time-slicing allows that",
 }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpulet.doctor.allocations import Allocations
 from gpulet.kubelet.replies import StoredReply
 from gpulet.model.cluster import PodName
 from gpulet.model.findings import Unchecked
@@ -57,8 +58,8 @@ class CdiSpec:
     path: str
     problem: str | None = None
     """Why a runtime ignores the whole file."""
-    devices: tuple[str, ...] = ()
-    """Qualified names."""
+    devices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The host's device nodes, by qualified name."""
     stale: tuple[str, ...] = ()
     """What it says that is no longer true of the host, in words."""
     missing_hooks: tuple[str, ...] = ()
@@ -110,6 +111,7 @@ class KubeletEvidence:
     admissions: tuple[Admission, ...]
     departed: tuple[Admission, ...]
     """Those whose devices the kubelet still counts, though their pod is gone."""
+    allocations: Allocations | None
 
 
 @dataclass(frozen=True)

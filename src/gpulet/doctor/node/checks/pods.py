@@ -12,6 +12,7 @@ from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
 from gpulet.policy.holdings import locate
 
 DRIVER_VERSION = re.compile(r"\.so\.(\d{3,}(?:\.\d+)+)$")
+GPU_NODE = re.compile(r"/dev/nvidia(\d{1,3})$")
 RECREATE = "delete the pod, so that its successor is admitted afresh"
 # More than a display server or a monitoring agent takes.
 NOTABLE_BYTES = 1 << 30
@@ -70,6 +71,31 @@ def device_gone(node: Evidence, admission: Admission) -> Iterator[Finding]:
             RECREATE,
             _delete(admission),
             symptom_of=("gpu-init-failed", "mig-empty"),
+        )
+
+
+def wrong_gpu(node: Evidence, admission: Admission) -> Iterator[Finding]:
+    """A device node has its GPU's minor, which is not its index and can change at a reboot."""
+    reply, gpus = admission.reply, node.inventory.gpus
+    uuids = {each.gpu_uuid for each in locate(reply.holdings, node.inventory)}
+    in_specs = {
+        name: own for spec in node.runtime.specs or () for name, own in spec.devices.items()
+    }
+    from_cdi = [path for name in cdi_names(reply.edits) for path in in_specs.get(name, ())]
+    paths = [*from_cdi, *(each.host_path for each in reply.edits.nodes)]
+    given = {int(found[1]) for found in map(GPU_NODE.search, paths) if found}
+    lacking = [g for g in gpus if g.uuid in uuids and g.minor is not None and g.minor not in given]
+    foreign = [g for g in gpus if g.uuid not in uuids and g.minor in given]
+    if lacking and foreign:
+        yield finding(
+            "wrong-gpu",
+            "the container is given the device node of a GPU that it was not allocated",
+            [
+                *(f"{reply.container} holds {g.uuid}, at /dev/nvidia{g.minor}" for g in lacking),
+                *(f"it is given /dev/nvidia{g.minor}, which is {g.uuid}" for g in foreign),
+            ],
+            f"generate the node's CDI specs again, and {RECREATE}" if from_cdi else RECREATE,
+            _delete(admission),
         )
 
 
@@ -151,6 +177,7 @@ def _delete(admission: Admission) -> str | None:
 
 CHECKS = (
     device_gone,
+    wrong_gpu,
     admitted_by_nvidia_plugin,
     admitted_under_older_driver,
     cdi_device_unresolvable,

@@ -45,6 +45,10 @@ class Device(Part):
     name: str | int
     container_edits: Edits = msgspec.field(default_factory=Edits)
 
+    @property
+    def host_nodes(self) -> tuple[str, ...]:
+        return tuple(n.host_path or n.path for n in self.container_edits.device_nodes or ())
+
 
 class Spec(Part):
     cdi_version: str
@@ -86,7 +90,7 @@ def _held_against(host: Host, path: str, text: str) -> CdiSpec:
     hooks = {hook.path for edits in spec.edits for hook in edits.hooks or ()}
     return CdiSpec(
         path,
-        devices=tuple(f"{spec.kind}={device.name}" for device in spec.devices),
+        devices={f"{spec.kind}={device.name}": device.host_nodes for device in spec.devices},
         stale=tuple(dict.fromkeys(_untruths(host, spec))),
         missing_hooks=tuple(sorted(filter(host.lacks, hooks))),
     )

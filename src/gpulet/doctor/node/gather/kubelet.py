@@ -1,12 +1,18 @@
 """The kubelet's sockets, and the containers that it has given GPUs to."""
 
+import contextlib
 import os
 import re
+import stat
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from gpulet.doctor.allocations import Allocations, holder
 from gpulet.doctor.node.evidence import Admission, Answers, KubeletEvidence
 from gpulet.doctor.node.gather.host import AS_ROOT, Host
 from gpulet.hardware import kernel
+from gpulet.kubelet.checkpoint import CHECKPOINT
 from gpulet.kubelet.neighbours import Neighbours, look_around
 from gpulet.kubelet.pod_logs import CONTAINER_LOGS, container_ids
 from gpulet.kubelet.replies import StoredReply, read_replies
@@ -24,13 +30,14 @@ def read_kubelet(host: Host, answers: Answers) -> KubeletEvidence:
     root = Path(host.settings.pod_resources_socket).absolute().parent.parent
     is_denied = _is_denied(socket)
     is_installed = is_denied or os.path.isdir(socket.parent)
-    neighbours, replies = Neighbours(), []
+    neighbours, allocations = Neighbours(), None
+    replies: list[StoredReply] = []
     if is_denied:
         host.skip("the kubelet, its plugins and its pods", f"{socket}: {AS_ROOT}")
     elif is_installed:
         # To a looker with no name every agent is newer, so it clears away no socket.
         neighbours = look_around(socket, "", GPU_RESOURCE)
-        replies = _read_replies(host, socket.parent)
+        replies, allocations = _read_checkpoint(host, socket.parent)
         if answers.listed is None:
             why = f"{host.settings.pod_resources_socket} does not answer"
             host.skip("which devices the kubelet offers, and who holds them", why)
@@ -61,6 +68,7 @@ def read_kubelet(host: Host, answers: Answers) -> KubeletEvidence:
         allocatable=answers.allocatable,
         admissions=tuple(admissions),
         departed=tuple(departed),
+        allocations=allocations,
     )
 
 
@@ -72,14 +80,29 @@ def _is_denied(socket: Path) -> bool:
     return not os.access(socket, os.W_OK)
 
 
-def _read_replies(host: Host, folder: Path) -> list[StoredReply]:
+def _read_checkpoint(host: Host, folder: Path) -> tuple[list[StoredReply], Allocations | None]:
+    read_at = int(time.time())  # Taken first, so that whatever ran by then is in the file.
     try:
-        return read_replies(folder)[0]
+        replies, resources = read_replies(folder)
+        return replies, Allocations(
+            read_at,
+            written_at=int((folder / CHECKPOINT).stat().st_mtime),
+            registered_at=max(_socket_times(folder), default=0),
+            resources=tuple(resources),
+            holders=tuple(sorted({holder(each.pod_uid, each.container) for each in replies})),
+        )
     except FileNotFoundError:
         pass
     except (OSError, ValueError) as error:
         host.skip("the replies in the kubelet's checkpoint", str(error))
-    return []
+    return [], None
+
+
+def _socket_times(folder: Path) -> Iterator[int]:
+    for name in list_if_present(folder):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((status := (folder / name).stat()).st_mode):
+                yield int(status.st_mtime)
 
 
 def _unit_without_gpu(host: Host, reply: StoredReply, pod: PodName) -> str | None:

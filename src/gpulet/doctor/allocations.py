@@ -1,0 +1,38 @@
+"""Which containers have devices. Only a node knows that, and only the API server who asked."""
+
+from gpulet.model.base import Value
+from gpulet.model.findings import NodeReport
+
+# Time enough for a container that was created before a plugin registered to have started.
+STARTING_SECONDS = 60
+
+
+class Allocations(Value, frozen=True):
+    """The kubelet's checkpoint at one moment. Times are Unix seconds, by the node's clock."""
+
+    read_at: int
+    written_at: int
+    registered_at: int
+    """When the kubelet or one of its plugins last started."""
+    resources: tuple[str, ...]
+    holders: tuple[str, ...]
+
+
+class Report(NodeReport, frozen=True):
+    allocations: Allocations | None = None
+
+
+def holder(pod_uid: str, container: str) -> str:
+    """Short, to fit an annotation. Two pods that start alike can only hide a fault."""
+    return f"{pod_uid[:8]}/{container}"
+
+
+def worth_publishing(earlier: Allocations | None, now: Allocations | None) -> Allocations | None:
+    """An allocation is only lost around a start, so the Node need not be written for every pod."""
+    if earlier and now and earlier.read_at <= now.read_at and _period(earlier) == _period(now):
+        return earlier
+    return now
+
+
+def _period(each: Allocations) -> tuple[int, tuple[str, ...], bool]:
+    return each.registered_at, each.resources, each.read_at > each.registered_at + STARTING_SECONDS
