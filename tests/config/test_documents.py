@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from gpulet.config.documents import read_document
 from gpulet.errors import InputError
 from gpulet.sim.catalogue import BUILT_IN_DIR, load_profile
 
@@ -30,6 +31,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
     assert load(tmp_path, content) == load_profile("mixed")
 
 
+def test_dates_and_keys_are_text_as_they_are_to_helm(tmp_path):
+    (path := tmp_path / "values.yaml").write_text("a: {built: 2024-01-02, 2024-01-03: x, 1: 1.5}")
+    assert read_document(path, dict) == {"a": {"built": "2024-01-02", "2024-01-03": "x", "1": 1.5}}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -51,6 +57,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
         ("", "missing required field formatVersion"),
         ("\0", "not valid YAML"),
+        ("a: 1\nb: [.nan]", "line 2: JSON has no such float"),
+        ("a: !!binary AAAA", "line 1: JSON has no such binary"),
+        ("a: !!set {b}", "line 1: JSON has no such set"),
         (BOMB, "aliases expanded"),
         ("&a [*a]", "contains itself"),
         ("[" * 40 + "]" * 40, "nests deeper"),

@@ -1,5 +1,6 @@
 """Reads a YAML or JSON file into a typed value, or says exactly what is wrong with it."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ SLIPS = {
     r"^\s*//|\s//\s|/\*\s": "comments start with #",
     r"^```": "remove the Markdown fence",
 }
+YAML_TAG = "tag:yaml.org,2002:"
 
 T = TypeVar("T")
 
@@ -88,11 +90,23 @@ def _parse(text: str) -> object:
 
 
 class _Loader(yaml.CSafeLoader):
+    """Gives only what JSON can hold, as the readers of Kubernetes and Helm do."""
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         """YAML 1.1 takes a MIG index or a PCI address for a number in base 60."""
         if kind is yaml.ScalarNode and ":" in value:
             return self.DEFAULT_SCALAR_TAG
-        return super().resolve(kind, value, implicit)
+        tag: str = super().resolve(kind, value, implicit)
+        return self.DEFAULT_SCALAR_TAG if tag == f"{YAML_TAG}timestamp" else tag
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> object:
+        value = super().construct_object(node, deep)
+        is_json = isinstance(value, dict | list | str | int | None)
+        if not (is_json or (isinstance(value, float) and math.isfinite(value))):
+            kind = node.tag.removeprefix(YAML_TAG)
+            line = node.start_mark.line + 1
+            raise InputError(f"line {line}: JSON has no such {kind}; write it as text in quotes")
+        return value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """Refuses a repeated key, of which PyYAML would silently keep the last."""
@@ -103,7 +117,7 @@ class _Loader(yaml.CSafeLoader):
                     line = key.start_mark.line + 1
                     raise InputError(f"line {line}: {key.value} is given twice; remove one")
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return {str(key): item for key, item in super().construct_mapping(node, deep).items()}
 
 
 def _check_extent(text: str) -> None:
