@@ -119,6 +119,7 @@ def test_a_new_field_is_named_in_any_part_that_is_on(part):
         ({"mig.strategy": "both"}, "mig.strategy"),
         ({"driver": []}, "driver: expected a mapping"),
         ({"driver.upgradePolicy.maxUnavailable": "half"}, "maxUnavailable"),
+        ({"daemonsets.rollingUpdate.maxUnavailable": "9" * 5000}, "rollingUpdate.maxUnavailable"),
         ({"driver.upgradePolicy.drain.podSelector": "a b"}, "not a label selector"),
         ({"driver.usePrecompiled": True}, "give the branch"),
     ],

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from gpulet.config.settings import IGNORED, OPTIONS
 from gpulet.errors import InputError
 from gpulet.model.cluster_policy import Driver, Files, Remark, Translation
-from gpulet.policy.cluster_policy.driver import Object, read_driver
+from gpulet.policy.cluster_policy.driver import Object, Share, read_driver
 from gpulet.policy.cluster_policy.fields import NO_KATA, NO_VGPU, Fields
 
 DRIVER_ROOT = "/run/nvidia/driver"
@@ -48,7 +48,7 @@ CHART_FIELDS: tuple[tuple[str, Any, object, str], ...] = (
     ("daemonsets.updateStrategy", str, "RollingUpdate", "updateStrategy.type"),
     (
         "daemonsets.rollingUpdate.maxUnavailable",
-        str | int,
+        Share,
         "1",
         "updateStrategy.rollingUpdate.maxUnavailable",
     ),
