@@ -14,7 +14,16 @@ from gpulet.sim.node import write_tree
 from gpulet.store.mig_choice import MigChoice, save_mig_choice
 from tests.api_server import ApiServer
 from tests.hardware.watching import observing
-from tests.support import booted, eventually, gpulet, healthy, status_when, write_config
+from tests.soak.kubelet import CheckpointingKubelet
+from tests.support import (
+    booted,
+    eventually,
+    gpulet,
+    healthy,
+    status_when,
+    swap_kubelet,
+    write_config,
+)
 
 SMALL, HALF = "nvidia.com/mig-1g.6gb", "nvidia.com/mig-2g.12gb"
 
@@ -146,6 +155,7 @@ async def test_it_evicts_when_told_to_and_still_waits_for_a_process(rig, server)
 
 
 async def test_after_a_reboot_with_no_api_server_only_the_layout_is_ever_offered(rig, server):
+    await swap_kubelet(rig, CheckpointingKubelet)
     path = layout_file(rig, "mine", [0], {"3g.40gb": 2})
     label(server, "mine")
     arguments = (rig, server, f"--mig-manager-config-file={path}")

@@ -2,7 +2,9 @@ import json
 import signal
 
 import pytest
+from msgspec.structs import replace
 
+from gpulet.model.base import indented_json
 from gpulet.sim.state import Fault
 from gpulet.store.terms import load_terms
 from tests.soak.kubelet import CheckpointingKubelet
@@ -184,3 +186,26 @@ async def test_a_listing_is_repeated_only_to_a_kubelet_that_has_just_listed_its_
     rig.node.raise_xid("0", 79)
     await healthy(rig, 3)
     assert len(listings) == 2
+
+
+@pytest.mark.parametrize("fate", ["swapped", "gone"])
+async def test_a_gpu_that_takes_the_minor_in_a_stored_reply_is_withheld(rig, fate):
+    kubelet = await swap_kubelet(rig, CheckpointingKubelet)
+    agent = await serving(rig, "t4x4", 4)
+    (own,) = (await kubelet.admit("pod", 1)).device_ids
+    agent.kill()
+    await healthy(rig, 0)
+    profile = rig.node.state().profile
+    (held,) = (gpu for gpu in profile.gpus if gpu.uuid == own)
+    heir, *others = (gpu for gpu in profile.gpus if gpu is not held)
+    gpus = [replace(heir, minor=held.minor), *others]
+    gpus += [replace(held, minor=heir.minor)] if fate == "swapped" else []
+    unlinked = tuple(replace(gpu, pcie=(), nvlinks=()) for gpu in gpus)
+    renumbered = rig.folder / "renumbered.json"
+    renumbered.write_bytes(indented_json(replace(profile, gpus=unlinked)))
+
+    await serving(rig, renumbered, len(gpus) - 1)
+    reasons = {d.id: d.withheld for d in (await rig.status()).devices if d.withheld}
+    assert reasons == {heir.uuid: f"pod default/pod still holds it as nvidia.com/gpu ({own})"}
+    del kubelet.pods["pod"]
+    await healthy(rig, len(gpus))

@@ -86,7 +86,9 @@ def test_the_mps_plan(tmp_path, file_with, content):
 def test_the_kubelet_s_checkpoint(file_with, content):
     folder = file_with(content, checkpoint.CHECKPOINT).parent
     with only():
-        held = locate(checkpoint.read_checkpoint(folder), nodes.inventory(*GPUS))
+        grants = checkpoint.read_checkpoint(folder)
+        holdings = [each for grant in grants for each in grant.holdings]
+        held = locate(holdings, nodes.inventory(*GPUS), grants=grants)
         outdated(held, nodes.plan(*GPUS).offers, ())
     with only(ValueError):
         replies.read_replies(folder)

@@ -108,8 +108,9 @@ class Finisher:
         revision = file_revision(self._plugin_dir / CHECKPOINT)
         if revision != self._checkpoint_revision:
             self._checkpoint_revision, self._holdings = revision, {}
-            for holding in read_checkpoint(self._plugin_dir):
-                self._holdings.setdefault((holding.pod_uid, holding.container), []).append(holding)
+            for grant in read_checkpoint(self._plugin_dir):
+                owner = (grant.holdings[0].pod_uid, grant.holdings[0].container)
+                self._holdings.setdefault(owner, []).extend(grant.holdings)
         return self._holdings.get((pod_uid, container), [])
 
     def _supply_at(self, now: Snapshot) -> Supply:

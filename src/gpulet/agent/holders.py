@@ -9,6 +9,7 @@ from gpulet.kubelet.checkpoint import read_checkpoint
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.pod_resources import list_holdings
 from gpulet.model.offers import Holding
+from gpulet.policy.holdings import Grant
 from gpulet.system.tasks import Alarm
 
 CHECK_SECONDS = 10
@@ -26,6 +27,7 @@ class Holders:
         self.holdings: tuple[Holding, ...] = ()
         self.listed: tuple[Holding, ...] = ()
         """Those that the kubelet tells of."""
+        self.grants: tuple[Grant, ...] = ()
         self._claimed: tuple[Holding, ...] = ()
         self._last_answer: list[Holding] = []
         self.kubelet_answers = False
@@ -61,13 +63,19 @@ class Holders:
             self.kubelet_answers = answer is not None
             # A kubelet that is slow or away has not said that its pods are gone.
             listed = self._last_answer = self._last_answer if answer is None else answer
-            recorded = read_checkpoint(self._sockets.registration.parent)
+            grants = read_checkpoint(self._sockets.registration.parent)
+            recorded = [each for grant in grants for each in grant.holdings]
             records = {_key(each): each for each in recorded}
             named = [_with_record(each, records.get(_key(each))) for each in listed]
             known = {(each.resource, each.device_id) for each in listed}
             unnamed = [each for each in recorded if (each.resource, each.device_id) not in known]
             # The kubelet's order differs from call to call, which would pass for a change.
             self.listed = tuple(sorted([*named, *unnamed], key=_order))
+            names = {_key(each): each for each in named}
+            self.grants = tuple(
+                Grant(tuple(names.get(_key(each), each) for each in grant.holdings), grant.nodes)
+                for grant in grants
+            )
             self._merge()
         self._on_change()
 

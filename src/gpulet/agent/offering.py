@@ -111,7 +111,7 @@ class Offering:
         """Does no I/O, so that a fault reaches the kubelet at once."""
         inventory, provision = self.snapshot.inventory, self.snapshot.provision
         plan = provision.plan
-        held = self._locate(self.holders.holdings, inventory, self._ledger)
+        held = self._locate(self.holders.holdings, inventory, self._ledger, self.holders.grants)
         self._ledger = self._ledger_for(provision, self._changing)
         problem = "the driver is unavailable" if inventory.driver_problem else provision.problem
         obstacles = Obstacles(

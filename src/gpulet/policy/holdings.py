@@ -11,9 +11,12 @@ from gpulet.policy.resources import WHOLE_PLATFORMS, dra_name, dra_parent_name, 
 REPLICA_SEPARATORS = ("::", "/vgpu")
 
 
-class MigHolding(Holding, frozen=True):
-    nodes: tuple[str, ...] = ()
-    """Those in its stored reply, which still tell the GPU once the MIG device is gone."""
+@dataclass(frozen=True)
+class Grant:
+    """One container's IDs of one resource, and the device nodes that it gets at every start."""
+
+    holdings: tuple[Holding, ...]
+    nodes: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,10 @@ class Held:
 
 
 def locate(
-    holdings: Iterable[Holding], inventory: Inventory, ledger: Iterable[Terms] = ()
+    holdings: Iterable[Holding],
+    inventory: Inventory,
+    ledger: Iterable[Terms] = (),
+    grants: Iterable[Grant] = (),
 ) -> tuple[Held, ...]:
     """Leaves out whatever is not one of this node's GPUs or MIG devices."""
     by_uuid: dict[str, tuple[str, str]] = {}
@@ -63,17 +69,7 @@ def locate(
         place = by_uuid.get(name) or (by_short_name.get(name) if is_ours else None)
         if place := place or vanished.get((holding.resource, name)):
             held.append(Held(holding, *place))
-        elif isinstance(holding, MigHolding):  # Its terms were never stored, as on a full disk.
-            held += (
-                Held(holding, gpu.uuid, gpu.uuid)
-                for gpu in inventory.gpus
-                if any(node.container_path in holding.nodes for node in gpu.nodes)
-            )
-    return tuple(held)
-
-
-def is_mig_id(device_id: str) -> bool:
-    return device_id.startswith("MIG-") or "/gi" in device_id
+    return (*held, *_strays(grants, held, inventory))
 
 
 def outdated(
@@ -86,17 +82,19 @@ def outdated(
     current = _shape(offers)
     granted = {(terms.resource, terms.id): terms for terms in ledger}
 
-    def is_current(holding: Holding) -> bool:
+    def is_current(each: Held) -> bool:
+        holding = each.holding
         name, separator, replica = _split(holding.device_id)
         if (found := current.get((holding.resource, name, separator))) is None:
             return False
         device, terms = found
-        return replica < device.capacity and granted.get((holding.resource, name), terms) == terms
+        is_on_offer = device.gpu_uuid == each.gpu_uuid and replica < device.capacity
+        return is_on_offer and granted.get((holding.resource, name), terms) == terms
 
     return [
         each
         for each in held
-        if not (each.gpu_uuid in dra if each.holding.claim else is_current(each.holding))
+        if not (each.gpu_uuid in dra if each.holding.claim else is_current(each))
     ]
 
 
@@ -138,6 +136,17 @@ def untraceable(offers: Iterable[Offer], stored: Iterable[Terms]) -> set[str]:
         for device in offer.devices
         if device.uuid != device.gpu_uuid and (offer.resource, device.id) not in known
     }
+
+
+def _strays(grants: Iterable[Grant], held: Iterable[Held], inventory: Inventory) -> Iterator[Held]:
+    """A stored reply gives a GPU that its IDs do not name once the driver has numbered the GPUs
+    anew, or when its MIG device is gone and no terms tell of it."""
+    by_node = {n.container_path: g for g in inventory.gpus if g.minor is not None for n in g.nodes}
+    by_id = {(each.holding.resource, each.holding.device_id): each.gpu_uuid for each in held}
+    for grant in grants:
+        named = {by_id.get((each.resource, each.device_id)) for each in grant.holdings}
+        given = {by_node[node].uuid for node in grant.nodes & by_node.keys()}
+        yield from (Held(grant.holdings[0], uuid, uuid) for uuid in sorted(given - named))
 
 
 def _claimed(holding: Holding, inventory: Inventory) -> Iterator[Held]:
