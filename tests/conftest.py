@@ -1,9 +1,13 @@
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from gpulet.demo.rig import open_rig
+
+# A shell starts a background job with SIGINT ignored, and the programs under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
