@@ -3,11 +3,21 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from gpulet.demo.rig import open_rig
 
 # A shell starts a background job with SIGINT ignored, and the programs under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+settings.register_profile(
+    "seeded and untimed",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded and untimed")
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Reads that fail, what agents publish, and how findings are put in order."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -146,7 +146,6 @@ def test_a_chain_of_causes_ends_under_its_root():
     assert tree(cluster.diagnose()) == {"no-gpu": ["no-gpu-capacity", "plugin-not-registered"]}
 
 
-@settings(derandomize=True)
 @given(st.dictionaries(st.sampled_from("abcde"), st.lists(st.sampled_from("abcdef"))))
 def test_folding_keeps_every_finding_once_even_in_a_cycle(causes):
     roots = fold([Located(node_finding(id, symptom_of=tuple(of))) for id, of in causes.items()])

@@ -151,7 +151,7 @@ def test_a_plugin_that_dies_on_an_old_driver_is_the_root_of_a_pending_pod():
         }
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(*[st.integers(0, 4)] * 3, st.integers(1, 5))
 def test_a_node_is_said_to_have_room_exactly_when_it_has(healthy, sick, held, wanted):
     only = node("a", healthy + sick)

@@ -264,7 +264,7 @@ paths = st.lists(st.sampled_from(["a", "b", "c", "..", ".", ""]), min_size=1, ma
 )
 
 
-@settings(derandomize=True, max_examples=100, deadline=None)
+@settings(max_examples=100)
 @given(targets=st.tuples(paths, paths), path=paths)
 def test_no_chain_of_links_leads_out_of_a_root(tmp_path_factory, targets, path):
     folder = tmp_path_factory.mktemp("root").resolve()

@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulet.hardware.pci import BusScan, vgpu_guest
@@ -38,7 +38,6 @@ def test_a_vgpu_is_told_by_its_vendor_capability(configs, guest):
     assert vgpu_guest(configs) == guest
 
 
-@settings(derandomize=True)
 @given(st.binary(min_size=256, max_size=256), st.binary(max_size=150))
 def test_any_bytes_have_an_answer(noise, records):
     assert vgpu_guest([noise]) is not None

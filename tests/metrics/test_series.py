@@ -1,7 +1,7 @@
 """The exposition, from values alone."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -138,7 +138,6 @@ NAMES = st.text('ab"\\\n,{}= é', min_size=1, max_size=3)
 AMOUNTS = st.none() | st.integers(0, 100)
 
 
-@settings(derandomize=True, deadline=None)
 @given(
     model=NAMES,
     holders=st.lists(st.tuples(NAMES, NAMES), max_size=6),

@@ -283,7 +283,7 @@ ALLOCATIONS = st.builds(
 )
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(CONTAINERS, ALLOCATIONS, st.sampled_from([SUPPLY, replace(SUPPLY, driver=None)]))
 def test_no_runtime_can_give_more_than_the_allocation_afterwards(container, allocation, supply):
     own = [part for part in SUPPLY.parts if part.uuid in allocation.uuids]
@@ -297,7 +297,7 @@ def test_no_runtime_can_give_more_than_the_allocation_afterwards(container, allo
     assert set(result.nodes) <= paths | {"/dev/nvidiactl"}
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(max_examples=400)
 @given(CONTAINERS, TRUSTS | ALLOCATIONS | st.just(Allocation(is_observer=True)))
 def test_second_pass_adds_nothing(container, authority):
     once = adjusted(container, authority)

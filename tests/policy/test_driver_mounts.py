@@ -41,7 +41,7 @@ def container_view(mounts):
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-@settings(derandomize=True, max_examples=20)
+@settings(max_examples=20)
 @given(sonames=st.sets(st.sampled_from(SONAMES)))
 def test_every_loader_finds_every_library(loader, sonames):
     view = container_view(plan(loader[0], sonames))

@@ -312,7 +312,7 @@ NATURE = st.one_of(
     st.sampled_from([probe(), Unwatched(), WasReset(), Booted("first"), Booted("second")]),
 )
 OPERATOR = st.just(Cleared()) | st.builds(Switched, st.sampled_from(Switch), st.booleans())
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+thorough = settings(max_examples=150)
 
 
 def lives(events):
@@ -328,7 +328,7 @@ def live(gpu, life):
         yield before, event
 
 
-@seeded
+@thorough
 @given(lives(NATURE))
 def test_no_gpu_returns_sooner_than_a_probation_after_its_last_bad_or_missing_probe(life):
     gpu, troubled_at = Subject(), 0
@@ -341,7 +341,7 @@ def test_no_gpu_returns_sooner_than_a_probation_after_its_last_bad_or_missing_pr
             assert isinstance(event, Answered) and gpu.now - troubled_at >= PROBATION
 
 
-@seeded
+@thorough
 @given(lives(NATURE))
 def test_only_an_operator_ends_a_hardware_verdict(life):
     gpu = Subject()
@@ -351,7 +351,7 @@ def test_only_an_operator_ends_a_hardware_verdict(life):
                 assert gpu.state.record.verdicts[key].finding.need is Need.HARDWARE
 
 
-@seeded
+@thorough
 @given(lives(NATURE | OPERATOR), st.sampled_from([48, 54, 79, 119]))
 def test_a_fatal_xid_always_withdraws_and_a_harmless_one_never_does(life, code):
     gpu = Subject()
@@ -362,7 +362,7 @@ def test_a_fatal_xid_always_withdraws_and_a_harmless_one_never_does(life, code):
     assert len(gpu.health.history) <= HISTORY_LENGTH
 
 
-@seeded
+@thorough
 @given(lives(NATURE | OPERATOR), st.lists(OPERATOR), PROBES)
 def test_no_operator_returns_a_gpu_on_a_probe_that_may_predate_its_xid(life, commands, stale):
     gpu = Subject()
@@ -371,7 +371,7 @@ def test_no_operator_returns_a_gpu_on_a_probe_that_may_predate_its_xid(life, com
         assert not gpu.tell(event).serves
 
 
-@seeded
+@thorough
 @given(lives(NATURE | OPERATOR), st.randoms())
 def test_a_restart_keeps_every_fault_and_the_wall_clock_decides_nothing(life, random):
     steady, jumpy = Subject(), Subject()
@@ -382,7 +382,7 @@ def test_a_restart_keeps_every_fault_and_the_wall_clock_decides_nothing(life, ra
     assert jumpy.restart().health.fault == fault
 
 
-@seeded
+@thorough
 @given(lives(NATURE | OPERATOR), PROBES)
 def test_a_gpu_that_reads_the_same_comes_to_rest(life, last):
     gpu = Subject()
@@ -392,7 +392,7 @@ def test_a_gpu_that_reads_the_same_comes_to_rest(life, last):
     assert (gpu.state.record, gpu.notes) == (record, [])
 
 
-@seeded
+@thorough
 @given(st.lists(st.tuples(CODES, st.sampled_from(["nvml log", "log nvml"]))), st.booleans())
 def test_an_xid_from_both_sources_is_counted_once(raised, restarts):
     gpu = Subject()

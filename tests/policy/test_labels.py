@@ -208,7 +208,7 @@ def nodes(draw):
     return gpus, [offer([each], draw(shares), draw(resources)) for each in gpus]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(max_examples=200)
 @given(nodes(), st.sampled_from(["none", "single", "mixed"]), names, st.randoms())
 def test_labels_are_legal_and_ignore_order_and_health(node, strategy, text, random):
     gpus, offers = node

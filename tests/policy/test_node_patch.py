@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulet.model.cluster import NodeState, NodeView, NodeWishes
@@ -20,7 +20,6 @@ def some_of(keys):
     return st.dictionaries(st.sampled_from(keys), st.sampled_from(["", "1", "2"]))
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(some_of(OURS), some_of(THEIRS), some_of(OURS))
 def test_one_patch_makes_our_labels_right_and_keeps_the_rest(ours, theirs, wanted):
     result = merged(ours | theirs, label_changes(ours | theirs, wanted) or {})

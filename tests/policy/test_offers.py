@@ -167,7 +167,7 @@ configs = st.builds(
 )
 
 
-@hypothesis_settings(derandomize=True, max_examples=300, deadline=None)
+@hypothesis_settings(max_examples=300)
 @given(before=configs, after=configs, pick=st.integers(0, 99))
 def test_no_change_of_config_gives_away_what_a_pod_holds(before, after, pick):
     hardware = inventory(*MIXED)

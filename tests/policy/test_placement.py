@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gpulet.policy.placement import EXACT_UP_TO_GPUS, Placer
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+thorough = settings(max_examples=150)
 
 
 def matrix(gpus, score):
@@ -130,7 +130,7 @@ def small_nodes(draw):
     return matrix(draw(st.integers(1, 9)), lambda a, b: draw(st.sampled_from(values)))
 
 
-@seeded
+@thorough
 @given(small_nodes(), st.integers())
 def test_any_small_node_agrees_with_brute_force(scores, seed):
     rng, placer = random.Random(seed), Placer(scores)
@@ -228,7 +228,7 @@ def test_odd_request_gets_a_sensible_answer(available, required, size, expected)
     assert Placer(PCIE_8).choose(iter(available), iter(required), size) == expected
 
 
-@seeded
+@thorough
 @given(
     st.sampled_from([0, 1, 2, 8, 24]),
     st.lists(st.integers(-2, 26)),

@@ -36,7 +36,7 @@ def test_mps_shares_come_from_one_gpu_that_has_enough():
 NAMES = [f"GPU-{g}::{n}" for g in range(3) for n in range(4)]
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(max_examples=300)
 @given(
     taken=st.sets(st.sampled_from(NAMES)),
     required_count=st.integers(0, 2),

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from gpulet.model.runtime import RuntimeSetup, Toolkit
@@ -216,7 +216,6 @@ def test_files_saved_on_windows():
 
 
 @seed(1)
-@settings(deadline=None, database=None)
 @given(st.sampled_from([CONTAINERD, CRIO, DOCKER, HOOK, PACKAGE_CONFIG]), st.data())
 def test_no_damage_raises(path, data):
     text = {DOCKER: NVIDIA_DOCKER, HOOK: NVIDIA_HOOK}.get(path, containerd(runc=NVIDIA))

@@ -1,7 +1,7 @@
 import subprocess
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulet.errors import InputError
@@ -29,7 +29,6 @@ def possible(names):
 layouts = st.lists(st.sampled_from(NAMES), max_size=5).filter(possible)
 
 
-@settings(derandomize=True, deadline=None)
 @given(layouts, layouts)
 def test_a_layout_never_overlaps_and_what_stays_is_not_remade(earlier, names):
     state = arrange("GPU-a", arrange("GPU-a", A100, earlier), names)
