@@ -1,3 +1,12 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpulet.agent.control import control_socket, fetch_status
+from gpulet.agent.http import serve_unix
+from gpulet.errors import GpuletError
 from tests.support import eventually, serving
 
 
@@ -8,3 +17,29 @@ async def test_gpus_are_served_while_the_control_socket_cannot_be_made(rig):
     in_the_way.rmdir()
     assert (await eventually(rig.status)).ready
     assert rig.log().count("cannot listen at") == 1
+
+
+def test_a_request_that_the_agent_s_end_cuts_short_is_dropped_quietly(short_path, monkeypatch):
+    raised = []
+    monkeypatch.setattr(threading, "excepthook", raised.append)
+
+    async def end_during_a_request(client):
+        path, is_asked = control_socket(short_path), asyncio.Event()
+
+        async def never_answer(_):
+            is_asked.set()
+            await asyncio.Future()
+
+        server = asyncio.create_task(serve_unix(path, {"GET /status": never_answer}))
+        await eventually(path.exists)
+        request = client.submit(fetch_status, short_path)
+        await is_asked.wait()
+        server.cancel()
+        return request
+
+    with ThreadPoolExecutor() as client, pytest.raises(GpuletError, match="no agent answers"):
+        asyncio.run(end_during_a_request(client)).result()
+    for thread in threading.enumerate():
+        if "converse" in thread.name:
+            thread.join()
+    assert not raised

@@ -9,6 +9,7 @@ import ssl
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -132,9 +133,16 @@ def _accepting(
         return await routes[route](body)
 
     def respond(route: str, body: bytes) -> Response:
+        """Hangs up if the agent is ending, which cancels its tasks and then closes the loop."""
         try:
-            answer = asyncio.run_coroutine_threadsafe(call(route, body), loop)
+            answer = asyncio.run_coroutine_threadsafe(work := call(route, body), loop)
+        except RuntimeError as error:
+            work.close()
+            raise ConnectionAbortedError from error
+        try:
             return answer.result(deadline_seconds)
+        except CancelledError as error:
+            raise ConnectionAbortedError from error
         except TimeoutError:
             return Response(b"the agent is stuck\n", HTTPStatus.SERVICE_UNAVAILABLE)
 
