@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import datetime
 import json
 import os
 import signal
 
 import msgspec.inspect as types
+import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -42,6 +44,10 @@ ANYTHING = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TEXT, inner, max_size=2),
     max_leaves=4,
 )
+ONLY_IN_YAML = [
+    *(datetime.date(2024, 1, 2), b"\xff", {"a"}, float("nan"), float("inf")),
+    *({1: "a"}, {None: "a"}, {True: "a", "b": "c"}, {datetime.date(2024, 1, 2): "a"}),
+]
 
 
 def fuzz(**strategies):
@@ -116,6 +122,16 @@ def as_json(documents):
     """Whole as often as damaged."""
     texts = documents.map(lambda document: json.dumps(document, ensure_ascii=False).encode())
     return texts | damaged(texts)
+
+
+@st.composite
+def as_yaml(draw, documents):
+    """Half of them with a value that JSON could not hold."""
+    document = draw(documents)
+    if (places := list(_places(document))) and draw(st.booleans()):
+        parent, key = places[draw(st.sampled_from(range(len(places))))]
+        parent[key] = draw(st.sampled_from(ONLY_IN_YAML))
+    return yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False).encode()
 
 
 def _places(value):

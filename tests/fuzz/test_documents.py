@@ -18,7 +18,9 @@ from gpulet.config.resolve import Given, read_given
 from gpulet.config.settings import OPTIONS
 from gpulet.config.web import WebConfig, read_web_config
 from gpulet.errors import InputError
-from gpulet.model.fleet import GpuNode
+from gpulet.model.fleet import ConfigMap, GpuNode
+from gpulet.operator.intent import read_intent
+from gpulet.operator.view import Release
 from gpulet.policy.cluster_policy import put, translate
 from gpulet.policy.driver_daemon_set import driver_daemon_set
 from gpulet.policy.driver_pools import pool_of
@@ -95,6 +97,17 @@ POLICIES = [
     yaml.safe_load((TESTS / "operator/openshift-policy.yaml").read_text())["spec"],
     yaml.safe_load((TESTS / "migrate/operator-values.yaml").read_text()),
 ]
+WITH_FILES = {
+    "mig": {"strategy": "mixed"},
+    "devicePlugin": {
+        "config": {"name": "files", "default": "sliced"},
+        "env": [{"name": "DEVICE_LIST_STRATEGY", "value": "cdi-cri"}],
+    },
+    "dcgmExporter": {"config": {"data": COUNTERS}},
+    "migManager": {"config": {"default": "cut", "data": {"config.yaml": MIG_PARTED}}},
+    "daemonsets": {"rollingUpdate": {"maxUnavailable": "2"}},
+    "hostPaths": {"driverInstallDir": "/opt/driver"},
+}
 INVENTORY = nodes.inventory(nodes.gpu(0), nodes.gpu(1), nodes.gpu(2, mig=["1g.5gb"]), nodes.gpu(3))
 
 
@@ -172,7 +185,7 @@ def test_a_kubeconfig(file_with, plugin_run, content, answer):
         find_cluster(str(path), "a")
 
 
-@fuzz(spec=altered(*POLICIES))
+@fuzz(spec=altered(*POLICIES, WITH_FILES))
 def test_a_cluster_policy(spec):
     node = GpuNode("n", "1", os_image="Ubuntu 24.04.1 LTS", kernel="6.8.0-45-generic")
     with only(InputError):
@@ -180,6 +193,18 @@ def test_a_cluster_policy(spec):
             config_maps = (driver.module_config, driver.repo_config, driver.cert_config)
             files = dict.fromkeys(config_maps, ("file",))
             driver_daemon_set("gpulet", pool_of(node, driver, files), driver, files)
+
+
+@fuzz(
+    spec=altered(WITH_FILES),
+    files=st.fixed_dictionaries({"sliced": like(CONFIG).map(lambda b: b.decode(errors="replace"))}),
+)
+def test_the_files_that_a_cluster_policy_gives_the_agents(spec, files):
+    with only():
+        intent = read_intent(
+            spec, {"files": ConfigMap("files", "1", files)}, Release("ns", "gpulet")
+        )
+    assert intent.files or intent.errors
 
 
 @example(text="a," * 300_000)

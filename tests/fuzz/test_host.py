@@ -7,6 +7,9 @@ import pytest
 from hypothesis import example
 from hypothesis import strategies as st
 
+from gpulet.config.resolve import Given
+from gpulet.doctor.node.gather.cdi import read_specs
+from gpulet.doctor.node.gather.host import Host
 from gpulet.errors import InputError
 from gpulet.hardware import cgroups
 from gpulet.hardware.driver.tegra import CSV_DIR, find_tegra_driver
@@ -14,7 +17,7 @@ from gpulet.hardware.kernel_log import LOG_PATH, KernelLog
 from gpulet.hardware.machine import DriverUnavailable
 from gpulet.runtime.configs import read_runtime_setup
 from gpulet.wrapper.config import read_config
-from tests.fuzz.inputs import damaged, damaged_text, fuzz, only
+from tests.fuzz.inputs import TOO_DEEP, altered, as_json, as_yaml, damaged, damaged_text, fuzz, only
 from tests.policy import nodes
 from tests.support import booted
 
@@ -47,6 +50,18 @@ KERNEL_LOG = """\
 """
 UID = "0a1b2c3d_1111_2222_3333_444455556666"
 CGROUP = f"0::/kubepods.slice/kubepods-pod{UID}.slice/cri-containerd-{'a' * 64}.scope\n"
+CDI_SPEC = {
+    "cdiVersion": "0.7.0",
+    "kind": "nvidia.com/gpu",
+    "devices": [
+        {"name": "0", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia0", "major": 195}]}}
+    ],
+    "containerEdits": {
+        "mounts": [{"hostPath": "/usr/lib/libcuda.so.1"}],
+        "hooks": [{"path": "/usr/bin/nvidia-cdi-hook"}],
+        "additionalGids": [44],
+    },
+}
 JETSON_LINES = "dev, /dev/nvhost-*\nlib, /usr/lib/*/nvidia/libcuda.so*\ndir, /usr\nsym, /lib/a.so\n"
 
 
@@ -70,6 +85,17 @@ def test_the_config_of_a_runtime(data, path):
 def test_the_config_of_gpulet_runtime(file_with, content):
     with only(InputError):
         read_config(str(file_with(content)))
+
+
+@example(content=TOO_DEEP)
+@fuzz(content=as_json(altered(CDI_SPEC)) | damaged(as_yaml(altered(CDI_SPEC))))
+def test_a_cdi_spec(tmp_path, file_with, jetson, content):
+    file_with(content, "etc/cdi/nvidia.yaml")
+    folders = {"host_root": tmp_path, "state_dir": tmp_path, "cdi_spec_dir": tmp_path / "none"}
+    settings = Given({name: str(path) for name, path in folders.items()}).alone()
+    with only():
+        (spec,) = read_specs(Host(settings, jetson))
+    assert not (spec.problem and spec.devices)
 
 
 @example(content=b"lib, " + b"/*" * 5000)
