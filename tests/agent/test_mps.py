@@ -1,14 +1,18 @@
 """The agent and `gpulet mps` together."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 
 from gpulet.kubelet import rpc
+from gpulet.kubelet.checkpoint import CHECKPOINT
 from gpulet.system.files import file_revision
+from tests.api_server import ApiServer
 from tests.mps.test_program import CAN_MOUNT, ISOLATED
 from tests.support import (
+    booted,
     eventually,
     healthy,
     mounted,
@@ -84,3 +88,27 @@ async def test_the_daemon_does_not_take_a_gpu_that_an_earlier_pod_holds(rig, sta
     assert not (rig.node.root / f"state/compute-mode-{held}").exists()
     del rig.kubelet.pods["trainer"]
     await healthy(rig, 8)
+
+
+async def test_a_container_with_a_share_and_a_whole_gpu_is_told_once(rig):
+    whole, share = booted(rig.state_dir, "t4x4").find_gpu("3"), f"{rig.node.find_gpu('0')}::0"
+    container = {"PodUID": "1", "ContainerName": "main"}
+    entries = [
+        container | {"ResourceName": f"nvidia.com/{name}", "DeviceIDs": {"-1": [device_id]}}
+        for name, device_id in {"gpu": whole, "slice": share}.items()
+    ]
+    checkpoint = rig.kubelet.socket.with_name(CHECKPOINT)
+    checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": entries}}))
+    (rig.folder / "var/log/pods/default_job_1").mkdir(parents=True)
+    with ApiServer(rig.folder) as server:
+        server.put("nodes/n")
+        server.put("namespaces/default/pods/job")
+        config = shared(2, "mps", devices=[0], rename="slice")
+        cluster = ("--node-name=n", f"--kubeconfig={server.kubeconfig}")
+        await serving_config(rig, "t4x4", config, {"gpu": 3}, *cluster)
+        (event,) = await eventually(
+            lambda: [each for each in server.events() if each["involvedObject"]["name"] == "job"]
+        )
+        await status_when(rig, lambda status: "`gpulet mps`" in str(status.devices))
+    assert (event["type"], event["reason"]) == ("Warning", "GPUsNotUsableTogether")
+    assert rig.log().count(event["message"]) == 1

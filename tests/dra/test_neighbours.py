@@ -1,9 +1,11 @@
-"""DRA beside the agent's other work: validation, the MIG manager and passthrough."""
+"""DRA beside the agent's other work: validation, the MIG manager, passthrough, opting out."""
 
 from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL
+from gpulet.policy.deploy_labels import PLUGIN_LABEL
 from gpulet.sim.state import Fault
 from tests.agent.test_passthrough import FOR_VMS, T4
 from tests.agent.test_validation import NODE, TAINT, annotation, settled
+from tests.dra.stand_ins import SLICES
 from tests.dra.test_mig import SMALL, instances
 from tests.support import booted, eventually, healthy, status_when
 
@@ -67,3 +69,28 @@ async def test_an_agent_that_restarts_on_a_node_of_vms_becomes_ready(node, rig, 
     await node.register()
     await status_when(rig, lambda status: status.ready and "virtual machines" in status.summary)
     assert not api.devices()
+
+
+async def test_a_node_that_opts_out_loses_its_slices_and_lets_its_pods_end(node, rig, api):
+    await node.serve("t4x4")
+    claim = await node.claim("job", "gpu-0")
+    api.put(NODE, {"metadata": {"labels": {PLUGIN_LABEL: "false"}}})
+    await eventually(lambda: not api.list(SLICES))
+    assert f"{PLUGIN_LABEL}=false" in (await node.prepare(api.allocate("late", "gpu-1")))[0].error
+
+    await node.unprepare(claim)
+    await eventually(lambda: not node.socket.exists())
+    await status_when(rig, lambda status: all(device.withheld for device in status.devices))
+    api.put(NODE, {"metadata": {"labels": {PLUGIN_LABEL: None}}})
+    await node.register()
+    await eventually(lambda: len(api.devices()) == 4)
+
+
+async def test_slices_go_if_the_node_opted_out_while_the_agent_was_down(node, rig, api):
+    agent = await node.serve("t4x4")
+    agent.kill()
+    agent.wait()
+    api.put(NODE, {"metadata": {"labels": {PLUGIN_LABEL: "false"}}})
+    node.start_agent("t4x4")
+    await eventually(lambda: not (api.list(SLICES) or node.socket.exists()))
+    assert (await rig.status()).summary.startswith("not serving")

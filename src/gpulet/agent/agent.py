@@ -17,6 +17,7 @@ from gpulet.agent.findings import publish_findings
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.leaks import LeakWatch
 from gpulet.agent.mig_manager import MigManager
+from gpulet.agent.mps_watch import MixWatch
 from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.offering import Offering
 from gpulet.agent.passthrough import Passthrough
@@ -67,6 +68,7 @@ class Agent:
             on_allocate=self._on_allocate,
         )
         record = self._report.record
+        self._mixes = MixWatch(record)
         self._health = HealthKeeper(
             state_dir, self._snapshot, on_change=self._offering.publish, record=record
         )
@@ -123,7 +125,7 @@ class Agent:
                 self._offering.plugins.run
             ),
             "letting go of the driver": self._release.run,
-            "the DRA driver": lambda: self._release.unless_opted_out(self._dra.run),
+            "the DRA driver": self._dra.run,
             "the pod watch": self._offering.holders.run,
             "the MPS watch": self._offering.watch_mps,
             "the health keeper": self._health.run,
@@ -226,12 +228,14 @@ class Agent:
         self._mig.on_node(node)
         self._passthrough.on_node(node)
         self._release.on_node(node)
+        self._dra.on_node(node)
 
     def _on_publish(self) -> None:
         self._dra.follow()
         self._exporter.follow()
         self._mig.follow()
         self._validator.follow()
+        self._mixes.follow(self._snapshot(), self._dra.mps_configs())
         self._report.follow(
             self._snapshot(),
             self._resources(),

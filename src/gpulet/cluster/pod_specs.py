@@ -39,15 +39,15 @@ class _Pod(msgspec.Struct):
 
 
 async def asked_by_spec(
-    api: Api, pod: PodName, container: str, cuts: tuple[Cut, ...], overridden: set[str]
+    api: Api, pod: PodName, container: str, cuts: tuple[Cut, ...], suspected: set[str]
 ) -> list[Cut]:
-    """Without reading Secrets, `envFrom` shows only in the image's variables that it overrode."""
+    """No Secret is read, so any `envFrom` is taken to have set the `suspected` variables."""
     found = decode(await api.send(Request("GET", pod_path(pod))), _Pod)
     spec = found.spec
     asked = {("annotation", key) for key in found.metadata.annotations}
     for each in (*spec.containers, *spec.initContainers, *spec.ephemeralContainers):
         if each.name == container:
             asked.update(("variable", variable.name) for variable in each.env)
-            asked.update(("variable", name) for name in overridden if each.envFrom)
+            asked.update(("variable", name) for name in suspected if each.envFrom)
             asked.update(("mount", mount.mountPath.lstrip("/")) for mount in each.volumeMounts)
     return [cut for cut in cuts if (cut.form, cut.key.lstrip("/")) in asked]
