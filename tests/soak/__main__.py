@@ -12,7 +12,7 @@ parser.add_argument("--seeds", type=int, default=20, help="how many")
 parser.add_argument("--first", type=int, default=1, help="the first seed")
 parser.add_argument("--jobs", type=int, default=7, help="how many run at once")
 parser.add_argument("--storms", type=int, default=2, help="for each seed")
-parser.add_argument("--seconds", type=int, default=20, help="over which a storm's faults begin")
+parser.add_argument("--seconds", type=int, default=40, help="over which a storm's faults begin")
 options = parser.parse_args()
 
 if not (can_mount := can_mount_privately()):

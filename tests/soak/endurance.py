@@ -18,7 +18,8 @@ STAGES = 10
 # Each restart is news: one line says that the kubelet went, and one that it is served again.
 LINES_PER_RESTART = 2
 SLACK_KIB = 2048
-SLACK_THREADS = 2
+# For what a stalled process holds, or reports. A leak in each restart exceeds these many times.
+SLACK_DESCRIPTORS, SLACK_THREADS, SLACK_LINES = 8, 4, 10
 
 
 class Reading(NamedTuple):
@@ -55,9 +56,9 @@ def growth(readings):
     first, last = readings[1], readings[-1]
     allowed = {
         "resident_kib": SLACK_KIB,
-        "descriptors": 0,
+        "descriptors": SLACK_DESCRIPTORS,
         "threads": SLACK_THREADS,
-        "log_lines": LINES_PER_RESTART * (last.restarts - first.restarts),
+        "log_lines": LINES_PER_RESTART * (last.restarts - first.restarts) + SLACK_LINES,
     }
     return [
         f"{name} grew from {getattr(first, name)} to {getattr(last, name)}"

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import math
 import os
+import shutil
 import signal
 import time
 
 from msgspec.structs import replace
 
 from gpulet.model.health import Action
+from gpulet.model.mig import CONFIG_LABEL, Progress
 from gpulet.sim.state import Fault
 from tests.soak.disk import filled
-from tests.soak.invariants import check_remembered
+from tests.soak.invariants import forgotten_fault
+from tests.soak.world import NODE, Verdict, Violation
 from tests.support import children_of, shared
 
 SHARING = [
@@ -26,8 +30,11 @@ SHARING = [
     {"resources": {"mig": [{"pattern": "1g*", "name": "small"}]}},
     {"resources": {"exclude": [3]}},
 ]
+DRA_GPUS = [[], [], [0], [2], [1, 2], "all"]
 BAD_CONFIGS = ["sharng: {}", "flags: [", "\0", shared(0), {"flags": {"migStrategy": "both"}}]
 LAYOUTS = [None, None, ["1g.5gb"] * 7, ["3g.20gb"] * 2, ["2g.10gb", "1g.5gb"], ["7g.40gb"], []]
+NAMED_LAYOUTS = ["all-disabled", "all-1g.5gb", "all-3g.20gb", "all-balanced"]
+NEEDS_AN_OPERATOR = 54
 DRIVERS = ["535.216.03", "550.54.15", "570.133.20", "580.65.06"]
 OPTIONAL_LIBRARIES = ["libnvidia-nvvm.so.4", "libnvcuvid.so.1", "libnvidia-gpucomp.so.V"]
 
@@ -37,7 +44,10 @@ def a_while(random):
 
 
 async def kill_agent(world, random):
-    await world.kill_agent(random.choice([signal.SIGKILL, signal.SIGTERM]), a_while(random) / 2)
+    sent, seconds = random.choice([signal.SIGKILL, signal.SIGTERM]), a_while(random) / 2
+    async with world.agent_down(sent):
+        world.note(f"{sent.name} ended the agent, which stays down for {seconds} s")
+        await asyncio.sleep(seconds)
 
 
 async def kill_workers(world, random):
@@ -49,14 +59,25 @@ async def kill_workers(world, random):
 
 async def kill_kubelet(world, random):
     down, starting = a_while(random) / 2, a_while(random) / 3
-    async with world.locks["kubelet"]:
-        world.note(f"kill the kubelet for {down} s; it then lists no pod for {starting:.2f} s")
-        world.kubelet.knows_its_pods, world.killed_at = False, time.monotonic()
-        await world.kubelet.stop()
+    async with world.kubelet_down(starting):
+        world.note(f"the kubelet is down for {down} s; it then lists no pod for {starting:.2f} s")
         await asyncio.sleep(down)
-        await world.kubelet.start()
-        await asyncio.sleep(starting)
-        world.kubelet.knows_its_pods = True
+
+
+async def reboot(world, random):
+    """The pods stay, as those do whose containers the kubelet starts again."""
+    down, starting = a_while(random) / 2, a_while(random) / 3
+    async with (
+        world.locks["kernel log"],
+        world.kubelet_down(starting),
+        world.agent_down(signal.SIGKILL),
+    ):
+        world.note(f"reboot, in {down} s; the kubelet then lists no pod for {starting:.2f} s")
+        world.rebooted_at = math.inf
+        await asyncio.to_thread(world.node.reboot)
+        shutil.rmtree(world.rig.folder / "cdi", ignore_errors=True)  # /var/run is a tmpfs.
+        world.rebooted_at = time.monotonic()
+        await asyncio.sleep(down)
 
 
 async def kill_api_server(world, random):
@@ -69,17 +90,20 @@ async def kill_api_server(world, random):
 
 
 async def raise_xid(world, random):
-    index, code = random.randrange(len(world.gpus)), random.choice([48, 54, 79, 95])
+    index, code = random.randrange(len(world.gpus)), random.choice([48, 79, 95, NEEDS_AN_OPERATOR])
     gpu = world.gpus[index]
 
     def is_stored():
         return (record := world.stored(gpu)) and f"xid {code}" in record.verdicts
 
     async with world.locks[gpu]:
-        world.note(f"XID {code} on GPU {index}")
-        await asyncio.to_thread(world.node.raise_xid, gpu, code)
-        await world.until(is_stored, f"XID {code} on GPU {index} to be stored")
-        await _stay_condemned(world, random, gpu, f"XID {code}")
+        async with world.locks["kernel log"]:  # A reboot would lose an XID that nobody has read.
+            world.note(f"XID {code} on GPU {index}")
+            curable_since = math.inf if code == NEEDS_AN_OPERATOR else time.monotonic()
+            await asyncio.to_thread(world.node.raise_xid, gpu, code)
+            await world.until(is_stored, f"XID {code} on GPU {index} to be stored")
+        verdict = Verdict(f"XID {code}", time.monotonic(), curable_since)
+        await _stay_condemned(world, random, gpu, verdict)
         world.note(f"mend and clear GPU {index}")
         await asyncio.to_thread(world.node.clear, gpu)
         await _insist(world, Action.CLEAR, gpu, lambda record: not record.verdicts)
@@ -91,7 +115,7 @@ async def disable_gpu(world, random):
     async with world.locks[gpu]:
         world.note(f"disable GPU {world.gpus.index(gpu)}")
         await _insist(world, Action.DISABLE, gpu, lambda record: record.disabled)
-        await _stay_condemned(world, random, gpu, "an operator's disable")
+        await _stay_condemned(world, random, gpu, Verdict("a disable", time.monotonic()))
         world.note(f"enable GPU {world.gpus.index(gpu)}")
         await _insist(world, Action.ENABLE, gpu, lambda record: not record.disabled)
 
@@ -107,6 +131,8 @@ async def lose_gpu(world, random):
 async def edit_config(world, random):
     strategy = random.choice(["mixed", "mixed", "single", "none"])
     config = {"flags": {"migStrategy": strategy}} | random.choice(SHARING)
+    if not world.is_short:
+        config["dra"] = {"devices": random.choice(DRA_GPUS)}
     async with world.locks["config"]:
         world.note(f"config: {config}")
         world.config = config
@@ -117,7 +143,7 @@ async def break_config(world, random):
     config, seconds = random.choice(BAD_CONFIGS), a_while(random)
     async with world.locks["config"]:
         world.note(f"a bad config for {seconds} s: {config!r}")
-        world.config_was_bad_at = float("inf")
+        world.config_was_bad_at = math.inf
         world.write_config(config)
         await asyncio.sleep(seconds)
         world.write_config(world.config)
@@ -132,7 +158,14 @@ async def change_mig(world, random):
     async with world.locks["MIG"]:
         world.note(f"MIG on GPU {index}: {'off' if layout is None else layout}")
         await asyncio.to_thread(world.node.set_mig, str(index), layout)
-        world.learn_mig_devices()
+
+
+async def repartition(world, random):
+    await _label_node(world, random, a_while(random) if random.random() < 0.3 else math.inf)
+
+
+async def call_repartition_off(world, random):
+    await _label_node(world, random, 3)
 
 
 async def swap_driver(world, random):
@@ -160,6 +193,35 @@ async def fill_disk(world, random):
             await asyncio.sleep(seconds)
 
 
+async def _label_node(world, random, seconds):
+    """With a MIG layout, until that is reached or time is up. No pod may lose its device to it."""
+    layout = random.choice(NAMED_LAYOUTS)
+    existing, looked_at = set(), 0.0
+
+    async def mig_status_is(condition):
+        nonlocal existing, looked_at
+        earlier, existing = existing, world.gpu_by_device().keys()
+        for name, owner in world.owners.items() if world.rebooted_at < looked_at else ():
+            if lost := {i.partition("::")[0] for i in owner.ids} & (earlier - existing):
+                raise Violation(f"the MIG manager took {lost} from {name}")
+        looked_at = time.monotonic()
+        return (status := await world.status()) and status.ready and condition(status.mig)
+
+    def is_over(mig):
+        return time.monotonic() > end or (mig and mig.state is Progress.SUCCESS)
+
+    async with world.locks["MIG"]:
+        end = time.monotonic() + seconds
+        world.note(f"label the Node {layout}")
+        world.repartitioned_at = math.inf
+        world.api_server.put(NODE, {"metadata": {"labels": {CONFIG_LABEL: layout}}})
+        await world.until(lambda: mig_status_is(is_over), f"the layout {layout}")
+        world.note("take the label off")
+        world.api_server.put(NODE, {"metadata": {"labels": {CONFIG_LABEL: None}}})
+        await world.until(lambda: mig_status_is(lambda mig: not mig), "the MIG manager to stop")
+        world.repartitioned_at = time.monotonic()
+
+
 async def _silence(world, random, fault, seconds):
     gpu = random.choice(world.gpus)
     async with world.locks[gpu]:
@@ -169,15 +231,23 @@ async def _silence(world, random, fault, seconds):
         await asyncio.to_thread(world.node.clear, gpu)
 
 
-async def _stay_condemned(world, random, gpu, cause):
+async def _stay_condemned(world, random, gpu, verdict):
     """Through the end of one agent, and the first listings of the next."""
-    await world.until(lambda: gpu not in world.gpus_on_offer(), f"{cause} to reach the kubelet", 5)
-    world.condemned[gpu] = cause
-    await kill_agent(world, random)
-    await asyncio.sleep(0.1)  # The kubelet sees the streams end.
-    with contextlib.suppress(TimeoutError):  # Other faults may leave it nothing to offer.
-        await world.kubelet.until(world.gpus_on_offer, 12)
-    await check_remembered(world, gpu)
+
+    def is_out():
+        return gpu not in world.gpus_on_offer() or not world.verdict_on(gpu)
+
+    async def health():
+        status = await world.status()
+        return status and next((each.health for each in status.gpus if each.uuid == gpu), None)
+
+    world.condemned[gpu] = verdict
+    await world.until(is_out, f"{verdict.cause} to reach the kubelet", 10)
+    await (kill_agent if world.is_short else random.choice([kill_agent, reboot]))(world, random)
+    # The listings do not tell, if something else withholds the GPU too.
+    has_fault = (await world.until(health, "a new agent to see the GPU")).fault
+    if not has_fault and (text := forgotten_fault(world, [gpu], time.monotonic())):
+        raise Violation(text)
     await asyncio.sleep(1)
     del world.condemned[gpu]
 
@@ -196,3 +266,5 @@ FAULTS = [
     *(edit_config, edit_config, edit_config, break_config),
     *(change_mig, change_mig, swap_driver),
 ]
+LONG_FAULTS = [reboot, repartition]
+LONE_FAULTS = [*[edit_config] * 5, call_repartition_off]

@@ -1,25 +1,31 @@
 """What must hold at every moment, and what must hold once the faults are over."""
 
-import contextlib
-import itertools
 import os
 import re
+from typing import NamedTuple
 
 from gpulet.config.resolve import Given
 from gpulet.errors import GpuletError
 from gpulet.hardware.monitor import Monitor
 from gpulet.policy.offers import build_plan
+from gpulet.policy.resources import dra_name
 from gpulet.sim.capabilities import mig_minors
-from tests.soak.world import NODE, Violation
-from tests.support import node_paths
+from tests.soak.world import NODE, Owner, Violation
 
 DRIVER_LABEL = "nvidia.com/cuda.driver-version.full"
 MINORS = mig_minors(range(4))
 
 
-def opened_by(reply):
+class Expected(NamedTuple):
+    ids: dict[str, set[str]]
+    """By resource."""
+    dra: dict[str, str]
+    """The minor number of the GPU behind each device that DRA has."""
+
+
+def opened_by(nodes):
     """By the minor number of each GPU, the MIG instances on it. None at all is the whole GPU."""
-    paths = " ".join(node_paths(reply))
+    paths = " ".join(nodes)
     opened = {minor: set() for minor in re.findall(r"/dev/nvidia(\d+)", paths)}
     for number in re.findall(r"/nvidia-cap(\d+)", paths):
         minor, instance = re.search(rf"^gpu(\d+)/(gi\d+)/\S+ {number}$", MINORS, re.M).groups()
@@ -27,33 +33,31 @@ def opened_by(reply):
     return opened
 
 
-def check_owners(world, opened):
-    """`opened` has what each live pod's reply opens. Only replicas may open the same thing."""
-    pods = world.kubelet.pods
-    for one, other in itertools.combinations(opened, 2):
-        ids = pods[one].device_ids + pods[other].device_ids
-        for minor in opened[one].keys() & opened[other].keys():
-            mine, theirs = opened[one][minor], opened[other][minor]
-            if (mine & theirs or not mine or not theirs) and not all("::" in i for i in ids):
-                raise Violation(f"{one} and {other} both own /dev/nvidia{minor}, as {ids}")
+def add_owner(world, name, resource, ids, nodes):
+    """Only replicas of one device, under one name, may open the same thing."""
+    new = Owner(resource, ids, nodes, world.timed(f"{name} got {resource}: {ids}"))
+    others = {key: owner for key, owner in world.owners.items() if key != name}
+    world.owners[name] = new
+    if not (opened := opened_by(nodes)):
+        raise Violation(f"{name} was given no GPU's device node")
+    for other_name, other in others.items():
+        for minor, theirs in opened_by(other.nodes).items():
+            if (mine := opened.get(minor)) is None or (mine and theirs and not mine & theirs):
+                continue
+            if other.resource != resource or not _replicated(ids) & _replicated(other.ids):
+                raise Violation(f"{other_name} and {name} both own /dev/nvidia{minor}")
 
 
-def forgotten_faults(world):
-    return [
-        f"GPU {world.gpus.index(gpu)} is on offer, though {world.condemned[gpu]} is stored"
-        for gpu in world.gpus_on_offer() & world.condemned.keys()
-    ]
+def _replicated(ids):
+    return {i.partition("::")[0] for i in ids if "::" in i}
 
 
-async def check_remembered(world, gpu):
-    """The listings do not tell, if something else withholds the GPU too."""
-    with contextlib.suppress(GpuletError):
-        if any(
-            each.uuid == gpu and not each.health.fault for each in (await world.rig.status()).gpus
-        ):
-            raise Violation(
-                f"GPU {world.gpus.index(gpu)} has no fault, though {world.condemned[gpu]} is stored"
-            )
+def forgotten_fault(world, gpus, asked_at):
+    """`gpus` are in service, by the answer to a question that was put at that time."""
+    for gpu in gpus:
+        if (verdict := world.verdict_on(gpu)) and verdict.since < asked_at:
+            return f"GPU {world.gpus.index(gpu)} is in service, though {verdict.cause} is stored"
+    return None
 
 
 def check_log(world):
@@ -62,25 +66,43 @@ def check_log(world):
 
 
 async def offers_of_a_fresh_look(world):
-    """The IDs of each resource, from the hardware and the config with no history behind them."""
+    """From the hardware and the config, with no history behind them."""
     inventory = await Monitor(world.node.machine).first_inventory()
     plan = build_plan(inventory, Given().with_file(world.config_file))
-    return {
+    ids = {
         offer.resource: {i for device in offer.devices for i in offer.ids_of(device)}
         for offer in plan.offers
     }
+    dra = {
+        dra_name(gpu, device): str(gpu.minor)
+        for gpu in inventory.gpus
+        for device in (gpu.mig.devices if gpu.mig.enabled else [None])
+        if gpu.uuid in plan.dra
+    }
+    return Expected(ids, dra)
 
 
 async def unsettled(world, expected):
-    """Why the node has not converged yet. A GPU on which a pod runs may stay withheld."""
+    """Why the node has not converged yet.
+
+    A GPU may stay withheld only while a pod holds it by an ID that is no longer on offer.
+    """
     kubelet = world.kubelet
-    busy = {world.gpu_of(i) for pod in kubelet.pods.values() for i in pod.device_ids}
-    for resource in expected.keys() | kubelet.channels.keys():
-        ids, healthy = expected.get(resource, set()), set(kubelet.healthy(resource))
+    waiting = {
+        world.gpu_by_minor[minor]
+        for owner in world.owners.values()
+        if not expected.ids.get(owner.resource, set()).issuperset(owner.ids)
+        for minor in opened_by(owner.nodes)
+    }
+    for resource in expected.ids.keys() | kubelet.channels.keys():
+        ids, healthy = expected.ids.get(resource, set()), set(kubelet.healthy(resource))
         if wrong := ids ^ {device.ID for device in kubelet.devices.get(resource, ())}:
             return f"the listing of {resource} is wrong about {sorted(wrong)}"
-        if withheld := [i for i in ids - healthy if world.gpu_of(i) not in busy]:
+        if withheld := [i for i in ids - healthy if world.gpu_of(i) not in waiting]:
             return f"{resource} withholds {sorted(withheld)}"
+    due = {name for name, minor in expected.dra.items() if world.gpu_by_minor[minor] not in waiting}
+    if not due <= (published := world.api_server.devices().keys()) <= expected.dra.keys():
+        return f"the slices have {sorted(published)}, not {sorted(due)}"
     try:
         status = await world.rig.status()
     except GpuletError as error:

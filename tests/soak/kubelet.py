@@ -18,16 +18,18 @@ class CheckpointingKubelet(StandInKubelet):
 
     def __init__(self, root):
         super().__init__(root)
-        self.on_listing = lambda: None
+        self.on_listing = lambda resource: None
         self.registered_at = {}
         self.last_asked = []
+        self.withdrawn = set()
+        """The resource and ID of each that a listing took away since the last admission began."""
         self.knows_its_pods = True
         """Not while it starts, before the API server has told it of them."""
         self._entries = {}
 
     async def admit(self, pod, count, resource=GPU):
         self._forget_finished_pods()
-        self.last_asked = self.healthy(resource)
+        self.last_asked, self.withdrawn = self.healthy(resource), set()
         admission = await super().admit(pod, count, resource)
         self._entries[pod] = {
             "PodUID": f"uid-{pod}",
@@ -48,9 +50,11 @@ class CheckpointingKubelet(StandInKubelet):
         return await super()._register(request, context)
 
     def _take_listing(self, resource, devices):
+        gone = {d.ID for d in self.devices.get(resource, ())} - {d.ID for d in devices}
+        self.withdrawn |= {(resource, i) for i in gone}
         super()._take_listing(resource, devices)
         self._write_checkpoint()
-        self.on_listing()
+        self.on_listing(resource)
 
     async def _list_pods(self, *_):
         if not self.knows_its_pods:

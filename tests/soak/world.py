@@ -3,9 +3,12 @@
 import asyncio
 import collections
 import contextlib
+import inspect
 import json
+import math
 import time
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from gpulet.agent.control import GpuCommand, send_command
 from gpulet.errors import GpuletError
@@ -19,14 +22,35 @@ PROFILE, NODE = "a100-mig", "nodes/gpu-1"
 FIRST_CONFIG = {"flags": {"migStrategy": "mixed"}}
 # The default of 20 s is a wait on purpose, and would be most of the time that is measured.
 PROBATION_SECONDS = 1
+# For what is sure to come, though other faults may hold it up.
+PATIENCE_SECONDS = 90
 
 
 class Violation(Exception):
     pass
 
 
+class Owner(NamedTuple):
+    """A live pod, or a prepared claim."""
+
+    resource: str
+    ids: list[str]
+    nodes: set[str]
+    story: str
+
+
+class Verdict(NamedTuple):
+    """A fault that is known to be stored."""
+
+    cause: str
+    since: float
+    curable_since: float = math.inf
+    """A reboot or a reset after this time rightly ends it."""
+
+
 class World:
-    def __init__(self, rig, api_server):
+    def __init__(self, rig, api_server, *, is_short):
+        self.is_short = is_short
         self.rig, self.node, self.api_server = rig, rig.node, api_server
         self.kubelet = rig.kubelet = CheckpointingKubelet(rig.folder)
         self.config_file = rig.folder / "config.yaml"
@@ -36,17 +60,18 @@ class World:
         self.counts = collections.Counter()
         self.locks = collections.defaultdict(asyncio.Lock)
         """By what a fault acts on, so that each thing has one fault at a time."""
+        self.owners = {}
         self.condemned = {}
-        """The stored fault of each GPU, until an operator begins to mend it."""
-        self.killed_at = self.config_was_bad_at = 0.0
+        """The verdict on each GPU, until an operator begins to mend it."""
+        self.killed_at = self.config_was_bad_at = self.rebooted_at = self.repartitioned_at = 0.0
+        """When each last ended. Infinite while it lasts."""
         self._gpu_by_device = {}
         self._killed = None
 
         self.node.boot(load_profile(PROFILE))
         self.gpus = [gpu.uuid for gpu in self.node.state().profile.gpus]
-        self.learn_mig_devices()
+        self.gpu_by_minor = {str(gpu.minor): gpu.uuid for gpu in self.node.state().profile.gpus}
         self.write_config(self.config)
-        api_server.put(NODE)
 
     def note(self, text):
         self.steps.append(self.timed(text))
@@ -80,33 +105,62 @@ class World:
                 raise Violation(f"the agent ended by itself, with status {agent.returncode}")
             await asyncio.sleep(1 if was_refused else 0)
 
-    async def kill_agent(self, signal, down_seconds):
+    @contextlib.asynccontextmanager
+    async def agent_down(self, signal):
         async with self.locks["start of an agent"]:
-            self.note(f"{signal.name} to the agent, which stays down for {down_seconds} s")
             self._killed = self.agent
             self._killed.send_signal(signal)
-            self.killed_at = float("inf")
-            await self.until(lambda: self._killed.poll() is not None, "the agent to end", 15)
+            self.killed_at = math.inf
+            await self.until(lambda: self._killed.poll() is not None, "the agent to end", 30)
             self.killed_at = time.monotonic()
-            await asyncio.sleep(down_seconds)
+            yield
+
+    @contextlib.asynccontextmanager
+    async def kubelet_down(self, starting_seconds):
+        async with self.locks["kubelet"]:
+            self.kubelet.knows_its_pods = False
+            self.killed_at = max(self.killed_at, time.monotonic())
+            await self.kubelet.stop()
+            yield
+            await self.kubelet.start()
+            await asyncio.sleep(starting_seconds)
+            self.kubelet.knows_its_pods = True
 
     def write_config(self, config):
         text = config if isinstance(config, str) else json.dumps(config)
         write_file(self.config_file, text.encode(), durable=False)
 
-    def learn_mig_devices(self):
+    def gpu_by_device(self):
+        """For each GPU without MIG, and each MIG device, that exists now."""
         state = self.node.state()
-        for gpu in self.gpus:
-            for instance in state.instances(gpu) or ():
-                self._gpu_by_device |= {device.uuid: gpu for device in instance.devices}
+        whole = {gpu: gpu for gpu in self.gpus if state.mig[gpu].instances is None}
+        return whole | {
+            device.uuid: gpu
+            for gpu in self.gpus
+            for instance in state.instances(gpu)
+            for device in instance.devices
+        }
 
     def gpu_of(self, device_id):
+        """`None` for a MIG device that was gone before anyone asked."""
         uuid = device_id.partition("::")[0]
-        return self._gpu_by_device.get(uuid, uuid)
+        if uuid not in self._gpu_by_device:
+            self._gpu_by_device |= {gpu: gpu for gpu in self.gpus} | self.gpu_by_device()
+        return self._gpu_by_device.get(uuid)
 
     def gpus_on_offer(self):
         listed = (i for resource in self.kubelet.devices for i in self.kubelet.healthy(resource))
         return set(map(self.gpu_of, listed))
+
+    def verdict_on(self, gpu):
+        verdict = self.condemned.get(gpu)
+        cured_at = max(self.rebooted_at, self.repartitioned_at)
+        return verdict if verdict and cured_at <= verdict.curable_since else None
+
+    async def status(self):
+        """`None` while no agent answers."""
+        with contextlib.suppress(GpuletError):
+            return await self.rig.status()
 
     def stored(self, gpu):
         """What the health file has on it, if that can be read between two saves."""
@@ -118,11 +172,15 @@ class World:
         with contextlib.suppress(GpuletError):
             await asyncio.to_thread(send_command, self.rig.state_dir, GpuCommand(action, gpu))
 
-    async def until(self, condition, what, seconds=90, nudge=None):
+    async def until(self, condition, what, seconds=PATIENCE_SECONDS, nudge=None):
+        """Returns the first true value of `condition`, which may be async."""
         deadline = time.monotonic() + seconds
-        while not condition():
+        while True:
+            value = condition()
+            if value := await value if inspect.isawaitable(value) else value:
+                return value
             if time.monotonic() > deadline:
                 raise Violation(f"waited {seconds} s for {what}")
             if nudge:
                 await nudge()
-            await asyncio.sleep(0.3 if nudge else 0.05)
+            await asyncio.sleep(0.3 if nudge else 0.1)
