@@ -1,6 +1,6 @@
 import asyncio
+import contextlib
 import os
-import signal
 
 import pytest
 
@@ -118,12 +118,19 @@ async def test_a_jetson_is_checked_though_its_gpu_has_no_uuid(rig):
 
 
 async def test_an_admission_ends_the_check_that_is_under_way(rig):
+    node = booted(rig.state_dir, "h100x8")
+    blocker = node.root / f"state/cuda-errors-{node.find_gpu('0')}"
+    os.mkfifo(blocker)
     agent = await serving(rig, "h100x8", 8)
-    (worker,) = children_of(agent.pid)
-    (child,) = await eventually(lambda: set(children_of(agent.pid)) - {worker})
-    os.kill(child, signal.SIGSTOP)
-    await rig.kubelet.admit("job", 8)
-    await eventually(lambda: child not in children_of(agent.pid))
+
+    def open_once_read():
+        with contextlib.suppress(OSError):
+            return open(os.open(blocker, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
+
+    with await eventually(open_once_read):
+        assert len(children_of(agent.pid)) == 2
+        await rig.kubelet.admit("job", 8)
+        await eventually(lambda: len(children_of(agent.pid)) == 1)
     status = await status_when(rig, lambda status: status.validation["7"].outcome != "pending")
     assert status.validation["7"].why == "pod default/job holds it"
 
