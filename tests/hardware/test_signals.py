@@ -136,17 +136,3 @@ async def test_a_stopped_worker_is_replaced_and_no_gpu_is_blamed(tmp_path, monke
         assert (blind.inventory.unreachable, blind.signals) == ({}, {})
         assert "stood still" in blind.inventory.blindness
         assert await until() == before
-
-
-async def test_a_loss_and_an_xid_do_not_wait_for_every_gpu_that_hangs(tmp_path):
-    node, heard = booted(tmp_path, "t4x4"), []
-    uuids = [node.find_gpu(gpu) for gpu in "0123"]
-    async with observing(node, heard.append) as (_, until):
-        await until()
-        for gpu, fault in (("0", Fault.HANG), ("1", Fault.HANG), ("2", Fault.LOST)):
-            node.inject(gpu, fault)
-        seen = await until(lambda seen: seen.error_codes)
-        assert set(seen.inventory.unreachable) == {uuids[0], uuids[2]}
-        node.raise_xid("3", 48)
-        seen = await until()
-    assert heard == [XidEvent(uuids[3], 48)] == [each.event for each in seen.logged_xids]

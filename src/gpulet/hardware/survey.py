@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpulet.hardware.machine import DriverUnavailable
-from gpulet.hardware.nvml.client import NvmlError, Worker, WorkerHung, WorkerLost, Workers
+from gpulet.hardware.nvml.client import Answer, NvmlError, Worker, WorkerHung, WorkerLost, Workers
 from gpulet.hardware.nvml.messages import (
     Change,
     Changed,
     Describe,
     Described,
+    Failed,
     Measure,
     Open,
     Opened,
@@ -44,8 +45,10 @@ class Timing:
     """How long the slow signals, and files that show no sign of change, go unread."""
     # Without persistence mode, initialising NVML boots every GPU.
     open_deadline: float = 60
+    head_start: float = 0.25
+    """How long one GPU is probed alone. After that, all the rest are probed at once."""
     gpu_deadline: float = 6
-    """A loss can wait for a poll and then behind a hang, and must still show in 10 s."""
+    """A loss that comes while a survey waits for a hang must still show in 10 s."""
     usage_deadline: float = 3
     change_deadline: float = 30
     reset_deadline: float = 180
@@ -75,15 +78,18 @@ class Survey:
         self._worker: Worker | None = None
         self._system: Opened | None = None
         self._answered: set[int] = set()
+        self._never_overlap = False
         self._answer_times: dict[int, float] = {}
         self._thorough_times: dict[int, float] = {}
         self._measurable: set[str] = set()
         self._linked = Remembered[list[Gpu]]()
         self.errors: dict[int, NvmlError] = {}
         """What the GPUs that answer with an error last said, by index."""
+        self._hung_calls: dict[int, Answer] = {}
         self._retries: dict[int, asyncio.Task[None]] = {}
+        self._scouting = asyncio.Lock()
         self.quarantined: dict[int, str] = {}
-        """GPUs that took a worker down. Only a disposable worker may ask them again."""
+        """GPUs that hung, or took a worker down. Only a disposable worker may ask them again."""
 
     def let_go(self) -> None:
         """Ends the worker, so that the next survey loads NVML afresh."""
@@ -111,33 +117,27 @@ class Survey:
         """Raises `NewCulprit`, or `WorkerLost` if no GPU is to blame."""
         for index in self.quarantined.keys() - self._retries.keys():
             self._retries[index] = asyncio.create_task(self._retry(library, index))
+        for index in self._hung_calls.keys() - self.quarantined.keys():
+            if not self._hung_calls.pop(index).done():
+                self.let_go()  # The GPU has answered a scout, so it is this worker that is stuck.
         if self._worker is None or not self._worker.usable:
             self._worker, self._system, self._answered = self._workers.start(), None, set()
             self._measurable = set()
         self._system = self._system or await self._open(self._worker, library)
-        described, errors, skipped = {}, {}, dict(self.quarantined)
-        for index in self._turns(self._system.gpu_count):
-            try:
-                described[index] = await self._describe(self._worker, index)
-                self._answered.add(index)
-                self._answer_times[index] = time.monotonic()
-            except NvmlError as error:
-                if error.code in DRIVER_ERRORS:
-                    self.let_go()
-                    raise _unavailable(error) from error
-                errors[index] = error
-                if index not in self.errors:
-                    self.errors[index] = error
-                    raise NewCulprit from error
-            except WorkerLost as error:
-                # A worker can be killed from outside; a fresh one that dies on this GPU was not.
-                if isinstance(error, WorkerHung) or index not in self._answered:
-                    self.quarantined[index] = str(error)
-                    self.errors.pop(index, None)
-                    raise NewCulprit from error
-                raise
+        described: dict[int, Described] = {}
+        skipped, turns = dict(self.quarantined), self._turns(self._system.gpu_count)
+        asked = 0
+        while asked < len(turns):
+            probes = await self._begin(self._worker, turns[asked:])
+            asked += len(probes)
+            described |= self._read(probes)  # A loss is told without waiting for the hangs.
+            # Each answer renews the deadline, since the driver may be taking the calls in turn.
+            while late := _unanswered(probes):
+                await self._wait(self._worker, late)
+                described |= self._read(late)
 
-        self.errors = errors
+        self.errors = {index: self.errors[index] for index in turns if index not in described}
+        self._never_overlap = False
         answers = [described[index] for index in sorted(described)]
         self._measurable = {each.gpu.uuid for each in answers}
         ends = [(each.gpu, each.wiring) for each in answers]
@@ -186,33 +186,84 @@ class Survey:
             raise DriverUnavailable(f"{system.gpu_count} GPUs are over the limit of {MAX_GPUS}")
         return system
 
-    async def _describe(self, worker: Worker, index: int) -> Described:
+    async def _begin(self, worker: Worker, turns: list[int]) -> dict[int, Answer]:
+        """Probes the first GPU, and if that is slow all the others, so that hangs share a wait."""
+        first, *others = turns
+        probes = {first: worker.send(self._request(first))}
+        _, late = await asyncio.wait(probes.values(), timeout=self._timing.head_start)
+        if late and others and not self._never_overlap:
+            probes |= {index: worker.send(self._request(index)) for index in others}
+            await asyncio.wait(probes.values(), timeout=self._timing.head_start)
+        return probes
+
+    def _request(self, index: int) -> Describe:
         now = time.monotonic()
         thorough = now - self._thorough_times.get(index, -math.inf) > self._timing.thorough
         if thorough:
             self._thorough_times[index] = now
+        return Describe(index, thorough, shunned=tuple(self.quarantined))
+
+    def _read(self, probes: dict[int, Answer]) -> dict[int, Described]:
+        """Those that have come. Raises `NewCulprit` for a new error."""
+        described, known_errors = {}, len(self.errors)
+        for index, probe in probes.items():
+            match probe.result() if probe.done() else None:
+                case Described() as reply:
+                    described[index], self._answer_times[index] = reply, time.monotonic()
+                    self._answered.add(index)
+                case Failed(code) as failure:
+                    self._thorough_times.pop(index, None)
+                    if code in DRIVER_ERRORS:
+                        self.let_go()
+                        raise _unavailable(NvmlError(failure))
+                    self.errors[index] = NvmlError(failure)
+        if len(self.errors) > known_errors:
+            raise NewCulprit
+        return described
+
+    async def _wait(self, worker: Worker, probes: dict[int, Answer]) -> None:
+        """A hang costs only a thread: the worker goes on hearing the other GPUs' XIDs."""
         try:
-            return await worker.ask(Describe(index, thorough), Described, self._timing.gpu_deadline)
-        except NvmlError:
-            self._thorough_times.pop(index, None)
-            raise
+            await worker.wait_for_one(probes.values(), self._timing.gpu_deadline)
+        except WorkerLost as loss:
+            suspects = _unanswered(probes)
+            if isinstance(loss, WorkerHung):
+                self._hung_calls |= suspects
+            elif self._answered.issuperset(suspects):
+                raise  # A worker can be killed from outside; a fresh one that dies was not.
+            elif len(suspects) > 1:
+                self._never_overlap = True  # The next worker will show which it was.
+                raise NewCulprit from loss
+            for index in suspects:
+                self.quarantined[index] = str(loss)
+                self.errors.pop(index, None)
+            raise NewCulprit from loss
 
     async def _retry(self, library: Open, index: int) -> None:
         pause = self._timing.first_retry
         while index in self.quarantined:
             await asyncio.sleep(pause)
             pause = min(pause * 2, self._timing.last_retry)
-            if self._workers.count_stuck():
-                continue  # The call that hung has not come back, so another would hang too.
-            with contextlib.suppress(WorkerLost, DriverUnavailable):
-                scout = self._workers.start()
-                try:
-                    await self._open(scout, library)
-                    with contextlib.suppress(NvmlError):  # An error is an answer too.
-                        await self._describe(scout, index)
+            async with self._scouting:  # Scouts that hung together would break the cap.
+                if self._workers.count_stuck():
+                    continue  # The call that hung has not come back, so another would hang too.
+                with contextlib.suppress(WorkerLost, DriverUnavailable):
+                    await self._scout(library, index)
                     del self.quarantined[index], self._retries[index]
-                finally:
-                    scout.abandon()
+                await self._workers.exits(self._timing.gpu_deadline)  # Or the next would not start.
+
+    async def _scout(self, library: Open, index: int) -> None:
+        scout = self._workers.start()
+        try:
+            await self._open(scout, library)
+            with contextlib.suppress(NvmlError):  # An error is an answer too.
+                await scout.ask(Describe(index, True, ()), Described, self._timing.gpu_deadline)
+        finally:
+            scout.abandon()
+
+
+def _unanswered(probes: dict[int, Answer]) -> dict[int, Answer]:
+    return {i: probe for i, probe in probes.items() if not probe.done() or probe.result() is None}
 
 
 def _unavailable(error: NvmlError) -> DriverUnavailable:

@@ -1,18 +1,19 @@
 """The agent's end of an NVML worker: every call has a deadline, as has every wait for an exit."""
 
 import asyncio
-import collections
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import msgspec
 
 from gpulet.hardware.nvml.messages import (
+    UNASKED,
     Failed,
     Measure,
     Measured,
@@ -30,6 +31,8 @@ STALL_SECONDS = 5
 PINGS = 5
 
 R = TypeVar("R", bound=Reply)
+# The reply, or `None` if the worker is gone.
+Answer = asyncio.Future[Reply | None]
 
 
 class NvmlError(Exception):
@@ -41,7 +44,7 @@ class NvmlError(Exception):
 
 
 class WorkerLost(Exception):
-    """NVML did not answer, and the worker is of no further use."""
+    """NVML did not answer."""
 
 
 class WorkerHung(WorkerLost):
@@ -49,29 +52,33 @@ class WorkerHung(WorkerLost):
 
 
 class Channel:
-    """A socket to one of the worker's threads, which answers in order."""
+    """One of the sockets to a worker."""
 
-    _decoder = msgspec.json.Decoder(Report)
+    _decoder = msgspec.json.Decoder(tuple[int, Report])
 
     def __init__(self, on_news: Callable[[News], None], on_end: Callable[[], None]) -> None:
         self._on_news = on_news
         self._on_end = on_end
         self._received = b""
-        self._waiting = collections.deque[asyncio.Future[Reply | None]]()
+        self._waiting = dict[int, Answer]()
+        self._numbers = itertools.count(UNASKED + 1)
         self._socket, self.far_end = socket.socketpair()
         self._socket.setblocking(False)
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._socket, self._receive)
 
-    def send(self, request: Request) -> asyncio.Future[Reply | None]:
-        """The reply, or `None` if the worker is gone."""
-        reply = self._loop.create_future()
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
+    def send(self, request: Request) -> Answer:
+        number, reply = next(self._numbers), self._loop.create_future()
         try:
-            self._socket.sendall(msgspec.json.encode(request) + b"\n")
+            self._socket.sendall(msgspec.json.encode((number, request)) + b"\n")
         except OSError:
             reply.set_result(None)
         else:
-            self._waiting.append(reply)
+            self._waiting[number] = reply
         return reply
 
     def close(self) -> None:
@@ -79,7 +86,7 @@ class Channel:
             self._loop.remove_reader(self._socket)
             self._socket.close()
         while self._waiting:
-            self._waiting.popleft().set_result(None)
+            self._waiting.popitem()[1].set_result(None)
 
     def _receive(self) -> None:
         data = b""
@@ -88,11 +95,11 @@ class Channel:
         if not data:
             self._on_end()
         *lines, self._received = (self._received + data).split(b"\n")
-        for report in map(self._decoder.decode, lines):
+        for number, report in map(self._decoder.decode, lines):
             if isinstance(report, News):
                 self._on_news(report)
             else:
-                self._waiting.popleft().set_result(report)
+                self._waiting.pop(number).set_result(report)
 
 
 class Worker:
@@ -100,7 +107,7 @@ class Worker:
         self._on_exit = on_exit
         self.usable = True
         self._channels = [Channel(on_news, self._ended) for _ in range(3)]
-        self._polls, self._pulse, self._usage = self._channels
+        self._polls, self._spare, self._usage = self._channels
         descriptors = [channel.far_end.fileno() for channel in self._channels]
         arguments = map(str, [os.getpid(), *descriptors])
         try:
@@ -119,17 +126,30 @@ class Worker:
             for channel in self._channels:
                 channel.far_end.close()
 
-    async def ask(self, request: Request, expected: type[R], deadline_seconds: float) -> R:
-        answer = self._polls.send(request)
-        if not await self._comes(answer, deadline_seconds):
-            self.abandon()
+    def send(self, request: Request) -> Answer:
+        """Never behind a call that has not come back."""
+        return (self._spare if self._polls.is_busy else self._polls).send(request)
+
+    async def wait_for_one(self, answers: Collection[Answer], deadline_seconds: float) -> None:
+        """After `WorkerHung` the worker is still usable, and after any other `WorkerLost` not."""
+        if not await self._one_comes(answers, deadline_seconds):
             raise WorkerHung(f"NVML gave no answer in {deadline_seconds:g} s")
+        if any(answer.done() and answer.result() is None for answer in answers):
+            self.abandon()
+            raise WorkerLost("NVML crashed")
+
+    async def ask(self, request: Request, expected: type[R], deadline_seconds: float) -> R:
+        """A call that hangs costs the worker."""
+        answer = self.send(request)
+        try:
+            await self.wait_for_one([answer], deadline_seconds)
+        except WorkerHung:
+            self.abandon()
+            raise
         reply = answer.result()
         if isinstance(reply, Failed):
             raise NvmlError(reply)
-        if not isinstance(reply, expected):
-            self.abandon()
-            raise WorkerLost("NVML crashed")
+        assert isinstance(reply, expected)
         return reply
 
     async def measure(self, request: Measure) -> dict[str, Usage]:
@@ -148,19 +168,21 @@ class Worker:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    async def _comes(self, answer: asyncio.Future[Reply | None], seconds: float) -> bool:
+    async def _one_comes(self, answers: Collection[Answer], seconds: float) -> bool:
         """The time counts only while the worker answers pings, so is not stopped or starved."""
         patience = max(seconds, STALL_SECONDS)
         for pings_left in range(PINGS, -1, -1):
-            await asyncio.wait([answer], timeout=seconds / (PINGS + 1))
-            if answer.done() or not pings_left:
+            come, _ = await asyncio.wait(
+                answers, timeout=seconds / (PINGS + 1), return_when=asyncio.FIRST_COMPLETED
+            )
+            if come or not pings_left:
                 break
-            ping = self._pulse.send(Ping())
+            ping = self._spare.send(Ping())
             await asyncio.wait([ping], timeout=patience)
             if not ping.done():
                 self.abandon()
                 raise WorkerLost(f"NVML's process stood still for {patience:g} s")
-        return answer.done()
+        return bool(come)
 
     def _close(self) -> None:
         for channel in self._channels:

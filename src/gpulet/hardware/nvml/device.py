@@ -11,17 +11,15 @@ from gpulet.hardware.nvml.identity import ADDRESSING_MODES, ARCHITECTURES, BRAND
 from gpulet.hardware.nvml.library import OUT_OF_REACH, optional
 from gpulet.hardware.nvml.messages import Described, Return, Wiring
 from gpulet.hardware.nvml.mig import MigReader
-from gpulet.model.hardware import Gpu, PcieLevel, spell_pci_address
-
-PCIE_LEVELS = {level.nvml_level: level for level in PcieLevel}
+from gpulet.model.hardware import Gpu, spell_pci_address
 
 
 class Device:
-    def __init__(self, uuid: str, handle: Any, peers: "list[Device]") -> None:
+    def __init__(self, uuid: str, handle: Any) -> None:
         self.uuid = uuid
         self.handle = handle
         self._last: Described | None = None
-        self._wiring = _read_wiring(handle, peers)
+        self._wiring = _read_wiring(handle)
         self.mig = MigReader(handle)
 
     def describe(self, index: int, thorough: bool) -> Described:
@@ -70,15 +68,7 @@ class Device:
         return Described(gpu, self._wiring, signals.read_signals(handle, fabric))
 
 
-def _read_wiring(handle: Any, peers: list[Device]) -> Wiring:
-    pcie = {}
-    for peer in peers:
-        try:
-            level = pynvml.nvmlDeviceGetTopologyCommonAncestor(handle, peer.handle)
-        except pynvml.NVMLError:
-            continue  # It may be the peer that is lost.
-        if level in PCIE_LEVELS:
-            pcie[peer.uuid] = PCIE_LEVELS[level]
+def _read_wiring(handle: Any) -> Wiring:
     nvlinks: collections.Counter[str] = collections.Counter()
     nvswitch_links = 0
     for link in (link for link, is_up in signals.link_states(handle).items() if is_up):
@@ -87,7 +77,7 @@ def _read_wiring(handle: Any, peers: list[Device]) -> Wiring:
             nvswitch_links += 1
         elif remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
             nvlinks[_pci_address(remote)] += 1
-    return Wiring(pcie, dict(nvlinks), nvswitch_links)
+    return Wiring(dict(nvlinks), nvswitch_links)
 
 
 def _pci_address(pci: Any) -> str:

@@ -1,4 +1,7 @@
-"""What the agent and its NVML worker say to each other: one JSON value a line."""
+"""What the agent and its NVML worker say to each other.
+
+Each line is a JSON pair: a number, and a message. A reply has the number of its request.
+"""
 
 import enum
 
@@ -8,6 +11,7 @@ from gpulet.model.health import Signals
 from gpulet.model.usage import Usage
 
 NO_INSTANCE = 0xFFFFFFFF
+UNASKED = 0
 
 
 class Return(enum.IntEnum):
@@ -46,14 +50,16 @@ class Opened(Value, frozen=True, tag=True):
 class Describe(Value, frozen=True, tag=True):
     index: int
     thorough: bool
+    shunned: tuple[int, ...]
+    """The indexes of the GPUs that no call may touch."""
 
 
 class Wiring(Value, frozen=True):
-    pcie: dict[str, PcieLevel]
-    """By UUID, for the GPUs that this worker described earlier."""
     nvlinks: dict[str, int]
     """Direct links, by the PCI address at their other end."""
     nvswitch_links: int
+    pcie: dict[str, PcieLevel] = {}
+    """By UUID, for the GPUs that this worker described earlier."""
 
 
 class Described(Value, frozen=True, tag=True):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
 
 from gpulet.hardware.nvml import library
 from gpulet.hardware.nvml.device import Device
@@ -31,6 +32,7 @@ from gpulet.hardware.nvml.messages import (
     SetMigMode,
 )
 from gpulet.hardware.nvml.mig_changes import carry_out
+from gpulet.hardware.nvml.pcie import PcieLevels
 from gpulet.hardware.nvml.usage import UsageReader
 from gpulet.model.hardware import XidEvent
 
@@ -44,6 +46,8 @@ class Session:
         self._on_news = on_news
         self._event_set: Any = None
         self._devices: dict[str, Device] = {}
+        self._turns: dict[int, threading.Lock] = {}
+        self._pcie = PcieLevels()
         self._usage = UsageReader()
 
     def answer(self, request: Request) -> Reply:
@@ -51,8 +55,9 @@ class Session:
             match request:
                 case Open():
                     return self._open(request)
-                case Describe():
-                    return self._describe(request)
+                case Describe(index):
+                    with self._turns.setdefault(index, threading.Lock()):
+                        return self._describe(request)
                 case Measure(uuids, fields, seconds):
                     devices = [self._devices[uuid] for uuid in uuids]
                     return Measured(self._usage.read(devices, fields, seconds))
@@ -88,13 +93,15 @@ class Session:
         handle = pynvml.nvmlDeviceGetHandleByIndex(request.index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
         if uuid not in self._devices:
-            self._devices[uuid] = Device(uuid, handle, peers=list(self._devices.values()))
+            self._devices[uuid] = Device(uuid, handle)
             if self._event_set is not None:
                 # One type that the GPU lacks would fail the whole registration.
                 supported = optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0
                 types = XID | (supported & RECOVERY_ACTION)
                 optional(pynvml.nvmlDeviceRegisterEvents, handle, types, self._event_set)
-        return self._devices[uuid].describe(request.index, request.thorough)
+        described = self._devices[uuid].describe(request.index, request.thorough)
+        pcie = self._pcie.read(request.index, self._devices[uuid], request.shunned)
+        return replace(described, wiring=replace(described.wiring, pcie=pcie))
 
     def _forward_events(self) -> None:
         # The older call leaves the instance IDs at 0, which is a real instance.

@@ -1,6 +1,7 @@
-"""The child process that has NVML loaded: `python -m … AGENT_PID SOCKET_DESCRIPTOR…`.
+"""The child process that has NVML loaded: `python -m … AGENT_PID POLLS SPARE USAGE`.
 
-Each socket has its own thread, so a call that is stuck holds up only those behind it.
+The last three are sockets. Each has its own thread, so a call that is stuck holds up only those
+behind it. On the spare one, each request gets a thread of its own, and nothing is held up.
 """
 
 import contextlib
@@ -9,11 +10,11 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
-from gpulet.hardware.nvml.messages import Reply, Report, Request
+from gpulet.hardware.nvml.messages import UNASKED, Reply, Report, Request
 
 PR_SET_PDEATHSIG, SIGKILL = 1, 9
 
@@ -23,21 +24,35 @@ class Connection:
         self._descriptor = descriptor
         self._sending = threading.Lock()
 
-    def send(self, report: Report) -> None:
-        line = msgspec.json.encode(report) + b"\n"
+    def send(self, report: Report, number: int = UNASKED) -> None:
+        line = msgspec.json.encode((number, report)) + b"\n"
         with self._sending, contextlib.suppress(ConnectionError):
             while line:
                 line = line[os.write(self._descriptor, line) :]
 
-    def serve(self, answer: Callable[[Request], Reply]) -> None:
-        decoder = msgspec.json.Decoder(Request)
-        try:
-            with contextlib.suppress(ConnectionError), open(self._descriptor, "rb") as requests:
-                for line in requests:
-                    self.send(answer(decoder.decode(line)))
-        except Exception:
-            sys.excepthook(*sys.exc_info())
+    def serve(self, answer: Callable[[Request], Reply], in_order: bool = True) -> None:
+        def reply_aside(number: int, request: Request) -> None:
+            with _exit_on_error():
+                self.send(answer(request), number)
+
+        decoder = msgspec.json.Decoder(tuple[int, Request])
+        with _exit_on_error(), open(self._descriptor, "rb") as lines:
+            for number, request in map(decoder.decode, lines):
+                if in_order:
+                    self.send(answer(request), number)
+                else:
+                    threading.Thread(target=reply_aside, args=[number, request]).start()
         os._exit(0)  # NVML's exit handlers can hang too.
+
+
+@contextlib.contextmanager
+def _exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, ConnectionError):
+            sys.excepthook(*sys.exc_info())
+        os._exit(0)
 
 
 def _leave_out_library_search() -> None:
@@ -54,11 +69,11 @@ def main(agent_pid: int, *descriptors: int) -> None:
         _leave_out_library_search()
         from gpulet.hardware.nvml.session import Session
 
-        first, *others = map(Connection, descriptors)
-        session = Session(on_news=first.send)
-        for connection in others:
-            threading.Thread(target=connection.serve, args=[session.answer]).start()
-        first.serve(session.answer)
+        polls, spare, usage = map(Connection, descriptors)
+        session = Session(on_news=polls.send)
+        threading.Thread(target=spare.serve, args=[session.answer, False]).start()
+        threading.Thread(target=usage.serve, args=[session.answer]).start()
+        polls.serve(session.answer)
 
 
 if __name__ == "__main__":
