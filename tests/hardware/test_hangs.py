@@ -7,6 +7,7 @@ import signal
 
 from gpulet.hardware.nvml import client
 from gpulet.model.hardware import PcieLevel, XidEvent
+from gpulet.model.health import DRIVER_HANGS
 from gpulet.sim.state import Fault
 from tests.hardware.watching import QUICK, observing
 from tests.support import booted, children_of, eventually
@@ -33,6 +34,15 @@ async def test_hangs_share_one_deadline_and_hold_up_neither_a_loss_nor_an_xid(tm
         assert await eventually(lambda: heard) == [XidEvent(node.find_gpu("7"), 48)]
         assert list((await until()).signals) == [node.find_gpu(gpu) for gpu in "47"]
         assert set(children_of(os.getpid())) - others == worker
+
+
+async def test_the_driver_is_blamed_only_if_no_gpu_answers(tmp_path):
+    for hung, is_blamed in (("012", False), ("0123", True)):
+        node = booted(tmp_path / hung, "t4x4")
+        inject(node, hung, Fault.HANG)
+        async with observing(node, timing=NO_SCOUTS) as (_, until):
+            causes = (await until()).inventory.unidentified.values()
+        assert [cause == DRIVER_HANGS for cause in causes] == [is_blamed] * len(hung)
 
 
 async def test_a_crash_beside_a_hang_is_not_blamed_on_the_gpus_that_were_probed_with_it(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulet.config.settings import Settings
-from gpulet.model.health import Signals
+from gpulet.model.health import DRIVER_HANGS, Signals
 from gpulet.policy.health import xids
 from gpulet.policy.health.machine import CALM_SECONDS, HISTORY_LENGTH, QUIET_SECONDS, step
 from gpulet.policy.health.repair import Urgency, reset_urgency
@@ -403,3 +403,12 @@ def test_an_xid_from_both_sources_is_counted_once(raised, restarts):
     codes = [code for code, _ in raised]
     gpu.tell(*(Xid(code, sequence=sequence) for sequence, code in enumerate(codes)))
     assert gpu.health.xid_counts == {code: codes.count(code) for code in codes}
+
+
+def test_a_driver_that_hangs_neither_wears_a_gpu_out_nor_mends_one():
+    sound, broken = Subject(), Subject().tell(Xid(95))
+    for _ in range(5):
+        for gpu in (sound, broken):
+            assert not gpu.tell(Silent(DRIVER_HANGS, None)).serves
+            gpu.wait(PROBATION)
+        assert sound.serves and not broken.serves

@@ -25,7 +25,7 @@ from gpulet.hardware.nvml.messages import (
 )
 from gpulet.hardware.revisions import Remembered
 from gpulet.model.hardware import MAX_GPUS, Gpu, Link
-from gpulet.model.health import Signals
+from gpulet.model.health import DRIVER_HANGS, Signals
 from gpulet.model.usage import Usage
 
 DRIVER_REMEDIES: dict[int, str] = {
@@ -133,7 +133,7 @@ class Survey:
             described |= self._read(probes)  # A loss is told without waiting for the hangs.
             # Each answer renews the deadline, since the driver may be taking the calls in turn.
             while late := _unanswered(probes):
-                await self._wait(self._worker, late)
+                await self._wait(self._worker, late, has_answers=bool(described))
                 described |= self._read(late)
 
         self.errors = {index: self.errors[index] for index in turns if index not in described}
@@ -221,13 +221,14 @@ class Survey:
             raise NewCulprit
         return described
 
-    async def _wait(self, worker: Worker, probes: dict[int, Answer]) -> None:
+    async def _wait(self, worker: Worker, probes: dict[int, Answer], *, has_answers: bool) -> None:
         """A hang costs only a thread: the worker goes on hearing the other GPUs' XIDs."""
         try:
             await worker.wait_for_one(probes.values(), self._timing.gpu_deadline)
         except WorkerLost as loss:
-            suspects = _unanswered(probes)
+            suspects, cause = _unanswered(probes), str(loss)
             if isinstance(loss, WorkerHung):
+                cause = cause if has_answers or len(suspects) == 1 else DRIVER_HANGS
                 self._hung_calls |= suspects
             elif self._answered.issuperset(suspects):
                 raise  # A worker can be killed from outside; a fresh one that dies was not.
@@ -235,7 +236,7 @@ class Survey:
                 self._never_overlap = True  # The next worker will show which it was.
                 raise NewCulprit from loss
             for index in suspects:
-                self.quarantined[index] = str(loss)
+                self.quarantined[index] = cause
                 self.errors.pop(index, None)
             raise NewCulprit from loss
 

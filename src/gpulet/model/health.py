@@ -5,6 +5,8 @@ import enum
 from gpulet.model.base import Value
 from gpulet.model.hardware import Inventory, XidEvent
 
+DRIVER_HANGS = "the driver answers for no GPU"
+
 
 class Signals(Value, frozen=True):
     """`None` where the GPU or driver has no such signal, or the query failed."""

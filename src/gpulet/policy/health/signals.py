@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from gpulet.model.health import Signals
+from gpulet.model.health import DRIVER_HANGS, Signals
 from gpulet.policy.health.state import Finding, Need, Silent, Watch
 
 UNREACHABLE = "unreachable"
@@ -15,6 +15,7 @@ SLOWDOWNS = {
     0x80: "slowed down by the power brake",
 }
 NVLINK_WARNING_SECONDS = 600
+REBOOT_OR_WAIT = "reboot the node unless it answers again"
 
 RECOVERY_ACTIONS = {
     1: ("a GPU reset", Need.RESET),
@@ -48,10 +49,12 @@ MISSING = Finding(
 
 
 def silence(probe: Silent) -> Finding:
+    if probe.cause == DRIVER_HANGS:  # No one GPU's doing: neither an episode nor a sign of a reset.
+        return Finding(UNREACHABLE, "Unreachable", probe.cause, Need.PATIENCE, REBOOT_OR_WAIT)
     need = Need.RESET if probe.error_code == RESET_REQUIRED else Need.REBOOT
     # Any other error can pass by itself, so its end says nothing of a reset.
     is_grave = probe.error_code in (None, GPU_IS_LOST, RESET_REQUIRED)
-    remedy = "reboot the node unless it answers again" if need is Need.REBOOT else None
+    remedy = REBOOT_OR_WAIT if need is Need.REBOOT else None
     return Finding(UNREACHABLE, "Unreachable", probe.cause, need, remedy, ends_with_cure=is_grave)
 
 
