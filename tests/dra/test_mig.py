@@ -108,3 +108,14 @@ async def test_mps_serves_a_slice_that_was_cut_for_it(node, rig, start_daemons):
     assert '"uuid":"MIG-' in started.read_text()
     await node.unprepare(claim)
     assert instances(rig) is None and not started.exists()
+
+
+async def test_a_claim_whose_mig_device_has_vanished_keeps_its_gpu(node, rig, api):
+    await node.serve("a100-mig")
+    claim = await node.claim("job", "gpu-1-mig-1g5gb-19-0")
+    rig.node.set_mig("0", None)
+    await eventually(lambda: "gpu-1" in api.devices())
+    whole = api.allocate("whole", "gpu-1")
+    assert "is not free" in (await node.prepare(whole))[0].error
+    await node.unprepare(claim)
+    assert not (await node.prepare(whole))[0].error

@@ -102,9 +102,11 @@ class Preparer:
         return Path(self._snapshot().settings.cdi_spec_dir, name)
 
     def targets(self, claim: Claim) -> list[Target]:
-        """Those that the claim has to itself, as far as the node still has them."""
+        """Those that the claim has to itself. For a MIG device that is gone, its whole GPU, since
+        the claim's pods still have that GPU's node."""
         gpus = self._monitor.inventory.gpus
-        found = (find_target(grant.device, gpus) for grant in claim.grants if not grant.is_admin)
+        names = (grant.device for grant in claim.grants if not grant.is_admin)
+        found = (find_target(n, gpus) or find_target(dra_parent_name(n), gpus) for n in names)
         return list(filter(None, found))
 
     def _lock(self, uid: str) -> asyncio.Lock:
