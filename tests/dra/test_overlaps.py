@@ -1,6 +1,7 @@
 """What happens while the driver is in the middle of something else."""
 
 import asyncio
+import gc
 from types import SimpleNamespace
 
 from gpulet.agent.dra.custody import Custody
@@ -38,3 +39,22 @@ async def test_a_call_that_is_under_way_is_answered_before_the_plugin_leaves(sho
             call = asyncio.create_task(dra.UNPREPARE.call(channel, request, 45))
             await called.wait()
         assert {uid: each.error for uid, each in (await call).claims.items()} == {"1": ""}
+
+
+def test_the_agent_s_end_during_a_call_logs_no_traceback(short_path, caplog):
+    async def end_during_a_call():
+        called = asyncio.Event()
+
+        async def prepare(_):
+            called.set()
+            await asyncio.Future()
+
+        plugin = dra.DraPlugin(short_path, NODE, prepare, None, lambda: None)
+        request = dra_pb2.ClaimsRequest(claims=[dra_pb2.Claim(uid="1")])
+        call = asyncio.create_task(plugin._on_prepare(request, None))
+        await called.wait()
+        call.cancel()
+
+    asyncio.run(end_during_a_call())
+    gc.collect()
+    assert "_GatheringFuture" not in caplog.text

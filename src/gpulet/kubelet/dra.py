@@ -203,7 +203,7 @@ async def _for_each(
 ) -> None:
     """A kubelet that stops waiting does not stop a change of the hardware halfway."""
     claims = {each.uid: ClaimName(each.namespace, each.name, each.uid) for each in request.claims}
-    await asyncio.shield(asyncio.gather(*map(act, claims.values())))
+    await asyncio.gather(*(asyncio.shield(act(claim)) for claim in claims.values()))
 
 
 @contextlib.contextmanager
