@@ -2,8 +2,7 @@
 
 import msgspec
 
-from gpulet.doctor.allocations import Report
-from gpulet.model.findings import NODE_ANNOTATION, Finding, NodeFacts, Severity
+from gpulet.model.findings import NODE_ANNOTATION, Finding, NodeFacts, NodeReport, Severity
 from tests.doctor.stand_in import StandIn
 
 GPU = "nvidia.com/gpu"
@@ -104,7 +103,7 @@ def node_finding(id, **fields):
 
 
 def publish(made, findings=(), pod_findings=None, allocations=None, **facts):
-    report = Report(1, tuple(findings), (), NodeFacts(**facts), pod_findings or {}, allocations)
+    report = NodeReport(1, tuple(findings), (), NodeFacts(**facts), pod_findings or {}, allocations)
     made["metadata"]["annotations"][NODE_ANNOTATION] = msgspec.json.encode(report).decode()
 
 

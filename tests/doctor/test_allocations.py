@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from gpulet.doctor.allocations import Allocations, Report, holder, worth_publishing
+from gpulet.doctor.allocations import holder, worth_publishing
 from gpulet.doctor.evidence import LocalNode
 from gpulet.doctor.gather import add_local_node
 from gpulet.doctor.judge import judge
+from gpulet.model.findings import Allocations, NodeReport
 from tests.doctor.manifests import GPU, OneNode, container, crash, ids, publish, tree
 
 LOST = Allocations(read_at=1005, written_at=1002, registered_at=1001, resources=(GPU,), holders=())
@@ -78,13 +79,13 @@ def test_a_pod_that_the_checkpoint_need_not_have(kind):
 def test_on_the_node_a_checkpoint_newer_than_the_pods_is_set_aside(published, begun_at, is_lost):
     evidence = cluster_with(published).evidence()
     evidence.begun_at = begun_at
-    add_local_node(evidence, LocalNode("a", "boot", Report(1, allocations=LOST), as_root=True))
+    add_local_node(evidence, LocalNode("a", "boot", NodeReport(1, allocations=LOST), as_root=True))
     assert ids(judge(evidence)) == ({"allocation-lost"} if is_lost else set())
 
 
 def test_on_the_node_the_agents_word_stands_if_the_checkpoint_cannot_be_read():
     evidence = cluster_with(LOST).evidence()
-    add_local_node(evidence, LocalNode("a", "boot", Report(1), as_root=True))
+    add_local_node(evidence, LocalNode("a", "boot", NodeReport(1), as_root=True))
     assert ids(judge(evidence)) == {"allocation-lost"}
 
 

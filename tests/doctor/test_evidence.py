@@ -7,13 +7,12 @@ from msgspec.structs import replace
 
 from gpulet.cluster import listing
 from gpulet.config.quantities import amount
-from gpulet.doctor.allocations import Report
 from gpulet.doctor.evidence import LocalNode
 from gpulet.doctor.folding import Located, fold
 from gpulet.doctor.gather import add_local_node
 from gpulet.doctor.judge import judge
 from gpulet.doctor.text import render
-from gpulet.model.findings import NODE_ANNOTATION
+from gpulet.model.findings import NODE_ANNOTATION, NodeReport
 from tests.doctor.manifests import (
     OneNode,
     crash,
@@ -134,7 +133,7 @@ def test_what_root_sees_on_the_node_replaces_what_was_published(as_root):
     publish(cluster.node, [node_finding("driver-mismatch")])
     cluster.node["status"]["nodeInfo"] = {"bootID": "boot"}
     evidence = cluster.evidence()
-    add_local_node(evidence, LocalNode("another-name", "boot", Report(1), as_root))
+    add_local_node(evidence, LocalNode("another-name", "boot", NodeReport(1), as_root))
     assert ids(judge(evidence)) == (set() if as_root else {"driver-mismatch"})
 
 

@@ -3,13 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from gpulet.doctor.allocations import Report
 from gpulet.doctor.evidence import Evidence, LocalNode
 from gpulet.doctor.gather import add_local_node
 from gpulet.doctor.judge import judge
 from gpulet.doctor.secrets import without_secrets
 from gpulet.doctor.target import parse_target
-from gpulet.model.findings import NodeFacts
+from gpulet.model.findings import NodeFacts, NodeReport
 from tests.doctor.manifests import (
     GPU,
     OneNode,
@@ -42,7 +41,7 @@ def test_nor_is_running_doctor_on_such_a_node():
     cluster = OneNode()
     cluster.add(node("cpu", 0))
     evidence = cluster.evidence()
-    report = Report(1, facts=NodeFacts(has_gpu=False))
+    report = NodeReport(1, facts=NodeFacts(has_gpu=False))
     add_local_node(evidence, LocalNode("cpu", "boot", report, as_root=True))
     assert judge(evidence).is_well
 
@@ -112,7 +111,7 @@ def test_a_gpu_that_an_operator_disabled_is_no_alarm(healthy, expected):
 def test_a_node_tells_of_its_pods_without_a_cluster():
     gone = replace(node_finding("device-gone"), subject="pod/ml/train")
     evidence = Evidence(parse_target(None, "default"))
-    report = Report(1, pod_findings={"uid": (gone,)})
+    report = NodeReport(1, pod_findings={"uid": (gone,)})
     add_local_node(evidence, LocalNode("a", "boot", report, as_root=True))
     assert [(f.id, f.subject) for f in judge(evidence).findings] == [(gone.id, gone.subject)]
 

@@ -11,8 +11,8 @@ from gpulet.agent.holders import Holders
 from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.provisioner import Situation
 from gpulet.agent.snapshot import Snapshot
-from gpulet.doctor.allocations import Allocations, worth_publishing
-from gpulet.model.findings import NODE_ANNOTATION
+from gpulet.doctor.allocations import worth_publishing
+from gpulet.model.findings import NODE_ANNOTATION, Allocations
 from gpulet.model.hardware import Inventory
 from gpulet.model.health import Observation
 from gpulet.model.offers import Holding

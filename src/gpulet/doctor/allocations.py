@@ -1,25 +1,9 @@
 """Which containers have devices. Only a node knows that, and only the API server who asked."""
 
-from gpulet.model.base import Value
-from gpulet.model.findings import NodeReport
+from gpulet.model.findings import Allocations
 
 # Time enough for a container that was created before a plugin registered to have started.
 STARTING_SECONDS = 60
-
-
-class Allocations(Value, frozen=True):
-    """The kubelet's checkpoint at one moment. Times are Unix seconds, by the node's clock."""
-
-    read_at: int
-    written_at: int
-    registered_at: int
-    """When the kubelet or one of its plugins last started."""
-    resources: tuple[str, ...]
-    holders: tuple[str, ...]
-
-
-class Report(NodeReport, frozen=True):
-    allocations: Allocations | None = None
 
 
 def holder(pod_uid: str, container: str) -> str:

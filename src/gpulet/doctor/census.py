@@ -7,12 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from gpulet.config.quantities import UNIT
-from gpulet.doctor.allocations import Report
 from gpulet.doctor.evidence import Evidence, Holder
 from gpulet.doctor.objects import Affinity, Container, Node, NodeMeta, Pod
 from gpulet.doctor.resources import means_gpu, requests
 from gpulet.doctor.stack import role_in
-from gpulet.model.findings import NODE_ANNOTATION, Unchecked
+from gpulet.model.findings import NODE_ANNOTATION, NodeReport, Unchecked
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.resources import is_gpu
 
@@ -78,7 +77,7 @@ def take_report(evidence: Evidence, node: Node) -> Node:
     """Moves what an agent has published from the Node into the evidence."""
     if text := node.metadata.annotations.report:
         try:
-            evidence.reports[node.name] = msgspec.json.decode(text, type=Report)
+            evidence.reports[node.name] = msgspec.json.decode(text, type=NodeReport)
         except (msgspec.DecodeError, RecursionError):
             why = f"its annotation {NODE_ANNOTATION} is damaged, or needs a newer gpulet"
             evidence.unchecked.append(Unchecked(f"the report of {node.subject}", why))

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpulet.doctor import stack
-from gpulet.doctor.allocations import Report
 from gpulet.doctor.claims import Claims
 from gpulet.doctor.objects import Event, Node, Pod, Quota, Workload
 from gpulet.doctor.resources import gpus_offered
 from gpulet.doctor.target import Target
-from gpulet.model.findings import NodeFacts, Unchecked
+from gpulet.model.findings import NodeFacts, NodeReport, Unchecked
 
 HARDWARE_LABELS = (
     "nvidia.com/gpu.present",
@@ -27,7 +26,7 @@ class LocalNode(NamedTuple):
 
     name: str
     boot_id: str | None
-    report: Report
+    report: NodeReport
     as_root: bool
 
 
@@ -71,7 +70,7 @@ class Evidence:
     """Read only if a pod that has some waits to be scheduled."""
 
     # By the node's name.
-    reports: dict[str, Report] = field(default_factory=dict)
+    reports: dict[str, NodeReport] = field(default_factory=dict)
     doubts: dict[str, Unchecked] = field(default_factory=dict)
     """Why a report was set aside, or may be out of date."""
     usage: dict[str, dict[str, int]] | None = None

@@ -70,6 +70,17 @@ class NodeFacts(Value, frozen=True, omit_defaults=True):
     agent_is_pod: bool = False
 
 
+class Allocations(Value, frozen=True):
+    """The kubelet's checkpoint at one moment. Times are Unix seconds, by the node's clock."""
+
+    read_at: int
+    written_at: int
+    registered_at: int
+    """When the kubelet or one of its plugins last started."""
+    resources: tuple[str, ...]
+    holders: tuple[str, ...]
+
+
 class NodeReport(Value, frozen=True):
     """The JSON in a Node's annotation, and the result of examining a node from on it."""
 
@@ -79,3 +90,4 @@ class NodeReport(Value, frozen=True):
     facts: NodeFacts = NodeFacts()
     pod_findings: dict[str, tuple[Finding, ...]] = {}
     """What the node knows about its pods, by their UID."""
+    allocations: Allocations | None = None

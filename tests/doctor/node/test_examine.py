@@ -10,12 +10,12 @@ import pytest
 
 from gpulet.config.settings import Settings
 from gpulet.doctor import node
-from gpulet.doctor.allocations import Report
 from gpulet.doctor.node import bundle_files, examine
 from gpulet.doctor.node.annotation import MAX_BYTES, as_annotation
 from gpulet.doctor.node.catalogue import CHECKS
 from gpulet.doctor.node.gather import host as host_module
 from gpulet.hardware.machine import Machine, Root
+from gpulet.model.findings import NodeReport
 from gpulet.sim.state import CLIENTS_FILE
 from tests.doctor.node.host import CONTAINERD, CRI, NVIDIA, TOOLKIT, containerd
 from tests.support import healthy, status_when
@@ -107,11 +107,11 @@ def test_the_bundle_has_no_credentials(stack):
 
 def test_an_annotation_is_capped_and_says_what_it_cut(ours):
     ours.with_toolkit(toolkit="")
-    assert msgspec.json.decode(as_annotation(ours.report()), type=Report) == ours.report()
+    assert msgspec.json.decode(as_annotation(ours.report()), type=NodeReport) == ours.report()
     for number in range(40):
         ours.admit([f"GPU-gone-{number}"], f"uid-{number}", f"pod-{number}")
     text = as_annotation(ours.report())
-    report = msgspec.json.decode(text, type=Report)
+    report = msgspec.json.decode(text, type=NodeReport)
     assert len(text) <= MAX_BYTES and report.findings == ours.report().findings
     assert f"about {40 - len(report.pod_findings)} of its pods" in report.unchecked[-1].what
     assert report.allocations is None and report.unchecked[-2].what == "lost allocations"

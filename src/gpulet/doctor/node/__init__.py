@@ -9,17 +9,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gpulet.config.settings import Settings
-from gpulet.doctor.allocations import Report
 from gpulet.doctor.node.bundle import files_of
 from gpulet.doctor.node.evidence import Evidence
 from gpulet.doctor.node.gather import gather
 from gpulet.doctor.node.gather.asking import ask
 from gpulet.doctor.node.judge import judge
 from gpulet.hardware.machine import Machine, real_machine
+from gpulet.model.findings import NodeReport
 from gpulet.model.status import Status
 
 
-def examine(settings: Settings, status: Status | None) -> Report | None:
+def examine(settings: Settings, status: Status | None) -> NodeReport | None:
     """`status` is the local agent's. `None` for a machine with neither a kubelet nor a GPU."""
     evidence = _collect(settings, status)
     is_node = status or evidence.kubelet.is_installed or evidence.driver.has_hardware

@@ -3,14 +3,13 @@
 import msgspec
 from msgspec.structs import replace
 
-from gpulet.doctor.allocations import Report
-from gpulet.model.findings import Unchecked
+from gpulet.model.findings import NodeReport, Unchecked
 
 MAX_BYTES = 6 << 10
 TOO_LARGE = "they do not fit in the Node's annotation; run `gpulet doctor` on the node"
 
 
-def as_annotation(report: Report) -> str:
+def as_annotation(report: NodeReport) -> str:
     """What matters least goes first: allocations, pods' findings, then the node's last ones."""
     if report.allocations and len(msgspec.json.encode(report)) > MAX_BYTES:
         gap = Unchecked("lost allocations", TOO_LARGE)

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpulet.doctor.allocations import Allocations
 from gpulet.kubelet.replies import StoredReply
 from gpulet.model.cluster import PodName
-from gpulet.model.findings import Unchecked
+from gpulet.model.findings import Allocations, Unchecked
 from gpulet.model.hardware import Inventory, Platform
 from gpulet.model.health import Observation
 from gpulet.model.offers import Holding

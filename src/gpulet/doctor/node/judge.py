@@ -4,18 +4,17 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from gpulet.doctor.allocations import Report
 from gpulet.doctor.node.checks import cdi, driver, gpus, plugin, pods, runtime
 from gpulet.doctor.node.evidence import Evidence
 from gpulet.doctor.node.faults import disabled_devices
-from gpulet.model.findings import Finding, NodeFacts, Severity, Unchecked
+from gpulet.model.findings import Finding, NodeFacts, NodeReport, Severity, Unchecked
 
 NODE_CHECKS = (*driver.CHECKS, *gpus.CHECKS, *runtime.CHECKS, *cdi.CHECKS, *plugin.CHECKS)
 # A guest brings its own driver. Of a card that vfio-pci cannot take, `device-withheld` tells.
 VM_NODE_CHECKS = (driver.no_gpu, *runtime.CHECKS, *plugin.CHECKS)
 
 
-def judge(node: Evidence) -> Report:
+def judge(node: Evidence) -> NodeReport:
     subject = f"node/{node.node_name}"
     checks = VM_NODE_CHECKS if node.is_for_vms else NODE_CHECKS
     found = [replace(each, subject=subject) for check in checks for each in check(node)]
@@ -27,7 +26,7 @@ def judge(node: Evidence) -> Report:
             for each in check(node, admission):
                 by_pod.setdefault(uid, []).append(replace(each, subject=subject))
     ids = {each.id for each in found}.union(each.id for own in by_pod.values() for each in own)
-    return Report(
+    return NodeReport(
         format_version=1,
         findings=_causes_first(found, ids),
         unchecked=_unchecked(node),

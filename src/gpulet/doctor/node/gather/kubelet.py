@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpulet.doctor.allocations import Allocations, holder
+from gpulet.doctor.allocations import holder
 from gpulet.doctor.node.evidence import Admission, Answers, KubeletEvidence
 from gpulet.doctor.node.gather.host import AS_ROOT, Host
 from gpulet.hardware import kernel
@@ -17,6 +17,7 @@ from gpulet.kubelet.neighbours import Neighbours, look_around
 from gpulet.kubelet.pod_logs import CONTAINER_LOGS, container_ids
 from gpulet.kubelet.replies import StoredReply, read_replies
 from gpulet.model.cluster import PodName
+from gpulet.model.findings import Allocations
 from gpulet.policy.resources import GPU_RESOURCE
 from gpulet.system.files import list_if_present
 from gpulet.system.sockets import is_listening
