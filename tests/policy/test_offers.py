@@ -2,13 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from gpulet.model.hardware import Platform
 from gpulet.model.offers import Holding
-from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus
+from gpulet.policy.holdings import Grant, locate, next_ledger, outdated, reshaped_gpus
 from gpulet.policy.offers import build_plan
 from gpulet.policy.withholding import Obstacles, withhold
-from tests.policy.nodes import gpu, ids, inventory, plan, settings
+from tests.policy.nodes import gpu, ids, inventory, node, plan, settings
 from tests.support import shared
 
 A100 = "NVIDIA A100-SXM4-40GB"
@@ -183,3 +184,27 @@ def test_no_change_of_config_gives_away_what_a_pod_holds(before, after, pick):
             overlaps = device.gpu_uuid == held.gpu_uuid and (whole or device.uuid == held.uuid)
             kubelet_counts_it = offer.resource == resource and name in offer.ids_of(device)
             assert bool(device.withheld) == bool(overlaps and not kubelet_counts_it)
+
+
+def held_through(hardware, resource, device_id, *nodes):
+    holding = Holding(resource, device_id)
+    grants = [Grant((holding,), frozenset(nodes))]
+    return [each.gpu_uuid for each in locate([holding], hardware, (), grants)]
+
+
+def test_only_a_gpu_s_own_node_in_a_reply_for_gpus_makes_a_holder():
+    cards = (replace(gpu(n), nodes=(*gpu(n).nodes, node(f"/dev/dri/card{n}"))) for n in (0, 1))
+    hardware = inventory(*cards)
+    assert held_through(hardware, "nvidia.com/gpu", "GPU-0", "/dev/nvidia11") == ["GPU-0", "GPU-1"]
+    renumbered = ("/dev/nvidia10", "/dev/dri/card1")
+    assert held_through(hardware, "nvidia.com/gpu", "GPU-0", *renumbered) == ["GPU-0"]
+    assert held_through(hardware, "acme.com/display", "0", "/dev/dri/card0", "/dev/nvidia11") == []
+
+
+@pytest.mark.parametrize(("lost", "heir"), [(0, 1), (1, 0)])
+def test_a_minor_belongs_to_the_gpu_that_answers_not_to_a_lost_one_that_had_it(lost, heir):
+    twins = inventory(gpu(0), replace(gpu(1), minor=10, nodes=gpu(0).nodes))
+    hardware = replace(twins, unreachable={f"GPU-{lost}": "the driver no longer lists it"})
+    for own in (lost, heir):
+        held = held_through(hardware, "nvidia.com/gpu", f"GPU-{own}", "/dev/nvidia10")
+        assert set(held) == {f"GPU-{own}", f"GPU-{heir}"}

@@ -140,10 +140,15 @@ def untraceable(offers: Iterable[Offer], stored: Iterable[Terms]) -> set[str]:
 
 def _strays(grants: Iterable[Grant], held: Iterable[Held], inventory: Inventory) -> Iterator[Held]:
     """A stored reply gives a GPU that its IDs do not name once the driver has numbered the GPUs
-    anew, or when its MIG device is gone and no terms tell of it."""
-    by_node = {n.container_path: g for g in inventory.gpus if g.minor is not None for n in g.nodes}
+    anew, or when its MIG device is gone and no terms tell of it.
+
+    DRM nodes do not count: CUDA needs none, and any boot may number them differently.
+    """
+    # A lost GPU is remembered with its minor, which one that answers may have by now.
+    lost_first = sorted(inventory.gpus, key=lambda gpu: gpu.uuid not in inventory.unreachable)
+    by_node = {f"/dev/nvidia{gpu.minor}": gpu for gpu in lost_first if gpu.nodes}
     by_id = {(each.holding.resource, each.holding.device_id): each.gpu_uuid for each in held}
-    for grant in grants:
+    for grant in (each for each in grants if each.holdings[0].resource.startswith(VENDOR_PREFIX)):
         named = {by_id.get((each.resource, each.device_id)) for each in grant.holdings}
         given = {by_node[node].uuid for node in grant.nodes & by_node.keys()}
         yield from (Held(grant.holdings[0], uuid, uuid) for uuid in sorted(given - named))
