@@ -1,5 +1,6 @@
 """A real agent, a simulated node and a stand-in API server."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -152,6 +153,8 @@ async def test_a_gpu_that_went_while_the_agent_was_down_is_named_in_the_conditio
     rig.node.inject(uuid, Fault.LOST)
     await serving(rig, "t4x4", 3, *server.flags)
     await condition(server, "False", f"{uuid}: it has gone missing")
+    shown = await asyncio.to_thread(gpulet, "status", f"--state-dir={rig.state_dir}")
+    assert f"Missing: {uuid}: it has gone missing" in shown.stdout
 
 
 async def test_an_xid_takes_the_mig_device_that_it_names_or_the_whole_gpu(rig):

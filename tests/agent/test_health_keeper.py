@@ -83,16 +83,21 @@ async def test_a_gpu_that_vanished_while_the_agent_was_down_is_named_until_it_is
     assert condition(keeper).is_true
 
 
-async def test_a_missing_gpu_is_forgiven_by_a_reboot_an_exclusion_or_a_clear(tmp_path):
+async def test_a_missing_gpu_is_forgiven_by_a_reboot_or_a_clear(tmp_path):
     keeper, _ = started(tmp_path, seen())
     keeper = await restarted(keeper, tmp_path, seen(ONE))
     assert condition(await restarted(keeper, tmp_path, seen(ONE, "second"))).is_true
-    exclusion = Resources(exclude=(UUID.upper(),))
-    assert condition(started(tmp_path, seen(ONE), resources=exclusion)[0]).is_true
 
     keeper, _ = started(tmp_path, seen(ONE))
     assert "no longer counts" in await keeper.command(Action.CLEAR, UUID)
     assert condition(await restarted(keeper, tmp_path, seen(ONE))).is_true
+
+
+@pytest.mark.parametrize("name", [UUID.upper(), 1, gpu(1).pci_address, "*T4", 0])
+async def test_a_missing_gpu_stays_excluded_by_any_name_that_it_had(tmp_path, name):
+    keeper, _ = started(tmp_path, seen())
+    keeper = await restarted(keeper, tmp_path, seen(ONE), resources=Resources(exclude=(name,)))
+    assert condition(keeper).is_true == (not keeper.missing) == (name != 0)
 
 
 async def test_without_a_driver_the_gpus_of_this_boot_are_named_but_not_blamed(tmp_path):

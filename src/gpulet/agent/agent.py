@@ -165,6 +165,7 @@ class Agent:
             now.provision.plan,
             now.offers,
             health=self._health.health,
+            missing=self._health.missing,
             held=now.held,
             usage=self._exporter.usage,
             plugins=self._resources(),

@@ -20,6 +20,7 @@ from gpulet.policy.health.machine import step
 from gpulet.policy.health.report import CLEAR_ANNOTATION, DISABLE_ANNOTATION
 from gpulet.policy.health.state import Cleared, Input, Moment, State, Switch, Switched
 from gpulet.policy.health.xids import Checks
+from gpulet.policy.selectors import selects
 from gpulet.store.health import Ledger
 from gpulet.system.logs import Notice
 
@@ -69,6 +70,15 @@ class HealthKeeper:
             for uuid, state in self.states.items()
             if uuid in self._gpus or (self._observation and state.record.boot_id == boot_id)
         }
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        """What the Node's condition says of each GPU that this agent has not found."""
+        return tuple(
+            report.standing(uuid, None, health)
+            for uuid, health in self.health.items()
+            if self.states[uuid].watch.is_missing and health.fault and not self._is_excluded(uuid)
+        )
 
     @property
     def wishes(self) -> HealthWishes:
@@ -147,6 +157,11 @@ class HealthKeeper:
         verdicts = self.states[uuid].record.verdicts.values()
         return uuid in self._gpus and any(each.is_cleared for each in verdicts)
 
+    def _is_excluded(self, uuid: str) -> bool:
+        """The plan knows nothing of a GPU that is missing."""
+        gpu, names = self.states[uuid].record.nameplate, self._snapshot().settings.resources.exclude
+        return gpu is not None and any(selects(name, gpu) for name in names)
+
     def _ledger(self) -> Ledger:
         records = {uuid: state.record for uuid, state in self.states.items()}
         return Ledger(1, records, self._clear_request)
@@ -155,9 +170,7 @@ class HealthKeeper:
         if self._observation is None:
             return HealthWishes()
         now, inventory = self._snapshot(), self._observation.inventory
-        # The plan knows nothing of a GPU that is missing, which only its UUID can name.
-        named = {str(each).strip().lower() for each in now.settings.resources.exclude}
-        excluded = now.provision.plan.excluded | {uuid for uuid in health if uuid.lower() in named}
+        excluded = set(filter(self._is_excluded, health))
         gke_boot_id = self._observation.boot_id if now.settings.gke else None
         conditions = [
             report.node_condition(now.settings.condition_type, inventory, health, excluded),

@@ -14,7 +14,7 @@ from gpulet.hardware import vfio
 from gpulet.hardware.machine import Machine
 from gpulet.hardware.monitor import Monitor
 from gpulet.model.cluster import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL, Event, NodeView
-from gpulet.model.hardware import Gpu, Inventory
+from gpulet.model.hardware import Inventory
 from gpulet.model.passthrough import Card
 from gpulet.model.status import PluginState
 from gpulet.policy import passthrough as rules
@@ -114,10 +114,8 @@ class Passthrough:
         ]:
             self._tell(f"{ARRIVING} after the end of {', '.join(dict.fromkeys(holders))}")
         elif now.inventory.has_hardware and role == rules.asked_role(now.settings, self._label):
-            seen = (
-                Gpu(g.index, g.uuid, g.model, pci_address=g.pci_address) for g in now.inventory.gpus
-            )
-            await self._remember(is_for_vms=True, gpus=tuple(seen) or self._role.gpus)
+            seen = tuple(gpu.nameplate for gpu in now.inventory.gpus)
+            await self._remember(is_for_vms=True, gpus=seen or self._role.gpus)
             return 0
         return CHECK_SECONDS
 

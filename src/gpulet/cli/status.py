@@ -64,6 +64,7 @@ def print_status(status: Status) -> None:
         ("MIG config", status.mig and status.mig.summary),
         *(("MIG note", note) for note in (status.mig.plan.notes if status.mig else ())),
         ("Refused config", status.config.problem),
+        *(("Missing", fault) for fault in status.missing),
         *(("Problem", problem) for problem in status.problems),
         *(("Leak", leak.message) for leak in status.leaks),
     ]

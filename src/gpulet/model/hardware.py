@@ -139,6 +139,11 @@ class Gpu(Value, frozen=True):
     pci_subsystem_id: int | None = None
     """Each is the device's ID and then the vendor's, as in 0x20B010DE."""
 
+    @property
+    def nameplate(self) -> "Gpu":
+        """Only what a config can name it by, to be kept for when NVML no longer shows it."""
+        return Gpu(self.index, self.uuid, self.model, pci_address=self.pci_address)
+
 
 class Extra(Value, frozen=True):
     """What a container needs for an optional feature."""

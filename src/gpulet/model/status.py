@@ -90,6 +90,8 @@ class Status(Value, frozen=True):
     gpus: tuple[GpuStatus, ...]
     resources: tuple[ResourceStatus, ...]
     devices: tuple[DeviceStatus, ...]
+    missing: tuple[str, ...] = ()
+    """The fault of each GPU that was here earlier in this boot, and that `gpus` lacks."""
     leaks: tuple[Leak, ...] = ()
     nri: str | None = None
     """How the NRI plugin stands."""
@@ -107,6 +109,7 @@ class Status(Value, frozen=True):
             self.config.problem,
             self.mig and self.mig.state is Progress.FAILED,
             *self.problems,
+            *self.missing,
             *self.leaks,
             *(d.withheld for d in self.devices),
         ]

@@ -52,6 +52,7 @@ def build_status(
     offers: tuple[Offer, ...],
     *,
     health: Mapping[str, GpuHealth],
+    missing: tuple[str, ...],
     held: Sequence[Held],
     usage: Mapping[str, Usage],
     plugins: tuple[ResourceStatus, ...],
@@ -105,6 +106,7 @@ def build_status(
         mig=mig,
         validation=validation,
         gpus=tuple(gpus),
+        missing=missing,
         resources=plugins,
         devices=devices,
     )

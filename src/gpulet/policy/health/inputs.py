@@ -8,6 +8,7 @@ from gpulet.policy.health.state import (
     Answered,
     Booted,
     Input,
+    Listed,
     Missing,
     Silent,
     State,
@@ -21,6 +22,7 @@ def inputs_of(observation: Observation) -> Iterator[tuple[str, Input]]:
     inventory = observation.inventory
     for gpu in inventory.gpus:
         uuid = gpu.uuid
+        yield uuid, Listed(gpu.nameplate)
         if observation.boot_id:
             yield uuid, Booted(observation.boot_id)
         if uuid in inventory.unreachable:

@@ -24,6 +24,7 @@ from gpulet.policy.health.state import (
     Cleared,
     Finding,
     Input,
+    Listed,
     Missing,
     Moment,
     Need,
@@ -70,6 +71,8 @@ def step(state: State, event: Input, checks: Checks, now: Moment) -> tuple[State
             draft.see(clean_since={}, probes_due=max(state.watch.probes_due, 1))
         case Missing():
             draft.miss()
+        case Listed(nameplate):
+            draft.write(nameplate=nameplate)
         case Booted(boot_id):
             draft.boot(boot_id)
         case Switched():

@@ -4,6 +4,7 @@ import enum
 from typing import NamedTuple
 
 from gpulet.model.base import Value
+from gpulet.model.hardware import Gpu
 from gpulet.model.health import HealthRecord, Signals
 from gpulet.model.validation import Validation
 
@@ -74,6 +75,7 @@ class Record(Value, frozen=True):
     """What is stored about one GPU. Its times are for people: no rule reads them."""
 
     boot_id: str | None = None
+    nameplate: Gpu | None = None
     verdicts: dict[str, Verdict] = {}
     episodes: dict[str, int] = {}
     """How often each fault has begun since the GPU last had a calm day."""
@@ -155,6 +157,10 @@ class Missing(Value, frozen=True):
     """An earlier agent saw it in this boot, and this one has not found it."""
 
 
+class Listed(Value, frozen=True):
+    nameplate: Gpu
+
+
 class Booted(Value, frozen=True):
     boot_id: str
 
@@ -187,4 +193,5 @@ class Validated(Value, frozen=True):
 
 
 Probe = Answered | Silent | Unwatched | Missing
-Input = Xid | Probe | Booted | Switched | Cleared | RemapDue | WasReset | RepairFailed | Validated
+Repair = RemapDue | WasReset | RepairFailed
+Input = Xid | Probe | Listed | Booted | Switched | Cleared | Repair | Validated
