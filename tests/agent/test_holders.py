@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from gpulet.agent.holders import Holders
 from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.kubelet.checkpoint import CHECKPOINT
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.stand_in import GPU, Admission
 from tests.support import eventually
@@ -37,3 +40,18 @@ async def test_a_pod_holds_its_gpu_until_the_kubelet_says_otherwise(rig, holders
     assert [each.pod for each in holders.holdings] == ["a"]
     await rig.kubelet.start()
     assert await listed(rig, holders) == []
+
+
+@pytest.mark.parametrize(
+    ("running", "holds"), [({"job"}, True), ({"other"}, False), (set(), True)], ids=str
+)
+async def test_the_checkpoint_is_believed_unless_only_other_pods_run(rig, running, holds):
+    entry = {"PodUID": "job", "ContainerName": "c", "ResourceName": GPU, "DeviceIDs": {"0": ["0"]}}
+    checkpoint = {"Data": {"PodDeviceEntries": [entry]}}
+    rig.kubelet.socket.with_name(CHECKPOINT).write_text(json.dumps(checkpoint))
+    sockets = KubeletSockets(rig.kubelet.socket, rig.kubelet.pod_resources_socket)
+    holders = Holders(sockets, print, running_pods=lambda: running)
+    assert bool(await listed(rig, holders)) == holds
+    await rig.kubelet.stop()
+    await holders.refresh()
+    assert holders.holdings

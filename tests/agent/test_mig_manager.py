@@ -8,9 +8,11 @@ from gpulet.agent import mig_manager
 from gpulet.agent.control import MigCommand, send_mig_command
 from gpulet.config.settings import Settings
 from gpulet.errors import GpuletError
+from gpulet.kubelet.checkpoint import CHECKPOINT
 from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL, Progress
 from gpulet.model.offers import Loan
 from gpulet.sim.node import write_tree
+from gpulet.sim.processes import made_up_cgroup
 from gpulet.store.mig_choice import MigChoice, save_mig_choice
 from tests.api_server import ApiServer
 from tests.hardware.watching import observing
@@ -295,3 +297,26 @@ async def test_apply_with_no_agent_works_directly_and_spares_what_a_pod_holds(ri
     del rig.kubelet.pods["job"]
     assert (await cli(rig, "apply", "all-balanced", "--simulate=a30x2")).returncode == 0
     assert shapes(rig.node) == [["1g.6gb", "1g.6gb", "2g.12gb"]] * 2
+
+
+async def test_apply_with_no_agent_knows_a_pod_has_ended_by_its_processes(rig):
+    kubelet = await swap_kubelet(rig, CheckpointingKubelet)
+    agent = start(rig, None)
+    await healthy(rig, 2)
+    uids = [letter * 32 for letter in "ab"]
+    gpus = [(await kubelet.admit(uid, 1)).device_ids[0] for uid in uids]
+    agent.terminate()
+    await asyncio.to_thread(agent.wait)
+    await healthy(rig, 0)
+    checkpoint = kubelet.socket.with_name(CHECKPOINT)
+    checkpoint.write_text(checkpoint.read_text().replace("uid-", ""))
+    kubelet.pods.clear()  # The first is in an init container, and the second has ended.
+    write_tree(rig.node.root, {"/proc/4100001/cgroup": made_up_cgroup(uids[0])})
+
+    async def are_cut():
+        """None is, if the kubelet was slow to answer."""
+        assert (await cli(rig, "apply", "all-balanced", "--simulate=a30x2")).returncode == 1
+        cut = [bool(rig.node.state().mig[uuid].instances) for uuid in gpus]
+        return any(cut) and cut
+
+    assert await eventually(are_cut) == [False, True]

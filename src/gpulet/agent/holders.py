@@ -1,7 +1,7 @@
 """Knows which pods hold which devices."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -19,9 +19,18 @@ RECORDING_SECONDS = 0.3
 
 
 class Holders:
-    def __init__(self, sockets: KubeletSockets, on_change: Callable[[], None]) -> None:
+    """Only a device plugin can make the kubelet take finished pods out of its checkpoint. A caller
+    that has none gives `running_pods`, their UIDs, which says nothing while it is empty."""
+
+    def __init__(
+        self,
+        sockets: KubeletSockets,
+        on_change: Callable[[], None],
+        running_pods: Callable[[], Collection[str]] = tuple,
+    ) -> None:
         self._sockets = sockets
         self._on_change = on_change
+        self._running_pods = running_pods
         self._alarm = Alarm()
         self._reading = asyncio.Lock()
         self.holdings: tuple[Holding, ...] = ()
@@ -64,6 +73,8 @@ class Holders:
             # A kubelet that is slow or away has not said that its pods are gone.
             listed = self._last_answer = self._last_answer if answer is None else answer
             grants = read_checkpoint(self._sockets.registration.parent)
+            if self.kubelet_answers and (running := self._running_pods()):
+                grants = [each for each in grants if each.holdings[0].pod_uid in running]
             recorded = [each for grant in grants for each in grant.holdings]
             records = {_key(each): each for each in recorded}
             named = [_with_record(each, records.get(_key(each))) for each in listed]

@@ -17,6 +17,7 @@ from gpulet.cli.parser import given_in
 from gpulet.config.mig_parted import Configs, read_mig_parted
 from gpulet.config.settings import Settings
 from gpulet.errors import GpuletError, InputError, suggest
+from gpulet.hardware.cgroups import running_pods
 from gpulet.hardware.machine import Machine
 from gpulet.hardware.mig_rival import find_rival, rival_text
 from gpulet.hardware.monitor import Monitor
@@ -99,7 +100,7 @@ async def _alone(goal: Goal, settings: Settings, machine: Machine, is_for_real: 
     """With no agent to withdraw a GPU, it does not wait for one that is in use."""
     monitor = Monitor(machine, repair=is_for_real)
     sockets = KubeletSockets(Path(settings.kubelet_socket), Path(settings.pod_resources_socket))
-    holders = Holders(sockets, on_change=lambda: None)
+    holders = Holders(sockets, on_change=lambda: None, running_pods=lambda: running_pods(machine))
     async with contextlib.aclosing(monitor.observations()) as observations:
         inventory = (await anext(observations)).inventory
         if inventory.driver_problem or not inventory.gpus:

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from gpulet.hardware.machine import Machine
-from gpulet.hardware.processes import process_file
+from gpulet.hardware.processes import process_file, process_ids
 from gpulet.model.usage import Process, Usage
 
 # systemd's driver writes a UID with underscores, and a static pod's is a plain hash. Seen from
@@ -24,6 +24,12 @@ def owner(cgroups: str) -> tuple[str | None, str | None]:
     # A kubelet with `cgroupsPerQOS: false` makes no cgroups for pods.
     containers = CONTAINER.findall(cgroups)
     return None, containers[-1] if containers else None
+
+
+def running_pods(machine: Machine) -> set[str]:
+    """Their UIDs. A pod has a process between its containers too, which holds its sandbox."""
+    owners = (owner(process_file(machine, pid, "cgroup")) for pid in process_ids(machine))
+    return {pod_uid for pod_uid, _ in owners if pod_uid}
 
 
 def with_owners(machine: Machine, usage: dict[str, Usage]) -> dict[str, Usage]:

@@ -1,9 +1,14 @@
 """Tells what a process on the host is, by its files in procfs."""
 
 from gpulet.hardware.machine import Machine
-from gpulet.system.files import read_if_present
+from gpulet.system.files import list_if_present, read_if_present
 
 MPS_SERVER = "nvidia-cuda-mps-server"
+
+
+def process_ids(machine: Machine) -> list[str]:
+    names = list_if_present(machine.host.seen("proc")) or list_if_present(machine.proc)
+    return [name for name in names if name.isdecimal()]
 
 
 def process_file(machine: Machine, pid: int | str, name: str) -> str:
