@@ -5,6 +5,7 @@ import contextlib
 import math
 import signal
 import socket
+from unittest.mock import AsyncMock
 
 import grpc
 import pytest
@@ -152,6 +153,18 @@ async def test_a_kubelet_that_does_not_say_who_serves_is_asked_again(rig, monkey
             await eventually(lambda: kubelet.refusals > 3)
             assert kubelet.healthy() == ["theirs"] and len(kubelet.registrations) == 2
         await kubelet.until(lambda: kubelet.healthy() == ["ours"])
+
+
+async def test_two_resources_do_not_set_each_other_registering(rig, monkeypatch):
+    monkeypatch.setattr(plugin, "CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(plugin, "QUIET_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(plugin, "healthy_ids", audit := AsyncMock(return_value=set()))
+    async with own_plugin(rig.kubelet) as plugins:
+        await healthy(rig, 1)
+        plugins.publish([offer_of("ours"), offer_of("more", "nvidia.com/more")])
+        await healthy(rig, 1, "nvidia.com/more")
+        await asyncio.sleep(0.2)
+    audit.assert_not_called()
 
 
 async def test_it_returns_after_a_plugin_that_came_and_went_unseen(rig):

@@ -21,6 +21,11 @@ def socket_name(resource: str, started_at: float) -> str:
     return f"{_prefix(resource)}{int(started_at * 1000):011x}.sock"
 
 
+def is_same_agent(name: str, own_name: str) -> bool:
+    """Whether a socket is this agent's, for whichever resource."""
+    return bool(AGENT_SOCKET.fullmatch(name)) and name.split("-")[-1] == own_name.split("-")[-1]
+
+
 @dataclass
 class Neighbours:
     """The names of sockets. Those who serve the same GPUs count even under another resource."""
@@ -46,7 +51,7 @@ def look_around(kubelet_socket: Path, own_name: str, resource: str) -> Neighbour
     own_start = own_name.removeprefix(_prefix(resource)).removesuffix(".sock")
     for name in list_if_present(kubelet_socket.parent):
         path, agent = kubelet_socket.with_name(name), AGENT_SOCKET.fullmatch(name)
-        if path == kubelet_socket or (agent and agent[1] == own_start) or not path.is_socket():
+        if path == kubelet_socket or is_same_agent(name, own_name) or not path.is_socket():
             continue
         # Only connect: calling a plugin could take an event that was meant for the kubelet.
         if not is_listening(path):

@@ -17,7 +17,7 @@ import grpc
 
 from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
-from gpulet.kubelet.neighbours import Neighbours, look_around, socket_name
+from gpulet.kubelet.neighbours import Neighbours, is_same_agent, look_around, socket_name
 from gpulet.kubelet.pod_resources import healthy_ids
 from gpulet.kubelet.service import OPTIONS, OnAllocate, PluginService, Voice
 from gpulet.model.offers import Offer
@@ -93,8 +93,9 @@ class Plugin:
         return pause
 
     def folder_changed(self, names: Collection[str]) -> None:
-        ours = (self._socket.name, self._kubelet.registration.name)
-        self._sockets_changed |= any(name.endswith(".sock") and name not in ours for name in names)
+        sockets = {name for name in names if name.endswith(".sock")}
+        sockets.discard(self._kubelet.registration.name)
+        self._sockets_changed |= not all(is_same_agent(name, self._socket.name) for name in sockets)
         if not self._kubelet.registration.exists():
             self._retry_seconds = FIRST_RETRY_SECONDS
         self.alarm.ring()
