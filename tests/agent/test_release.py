@@ -53,3 +53,19 @@ async def test_a_node_that_opted_out_is_not_served(rig, server, agent):
     assert status.ready and status.summary.startswith("not serving")
     await label(server, None, "open")
     await healthy(rig, 4)
+
+
+async def test_a_node_that_opted_out_keeps_no_condition_that_would_go_stale(rig, server, agent):
+    def conditions():
+        status = server.get("nodes/n").get("status", {})
+        return [each["status"] for each in status.get("conditions", ())]
+
+    await label(server, "paused-for-driver-upgrade", "released")
+    rig.node.remove_driver()
+    await label(server, "true", "waiting")
+    await eventually(lambda: conditions() == ["False"])
+    await label(server, "false", "released")
+    await eventually(lambda: not conditions())
+    rig.node.install_driver(rig.node.state().profile.driver)
+    await label(server, None, "open")
+    await eventually(lambda: conditions() == ["True"])

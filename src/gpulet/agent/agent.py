@@ -7,6 +7,8 @@ import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpulet import __version__
 from gpulet.agent.config_source import ConfigSource
 from gpulet.agent.containers import Containers
@@ -228,8 +230,11 @@ class Agent:
         self._health.on_node(node)
         self._mig.on_node(node)
         self._passthrough.on_node(node)
+        opt_out = self._release.opt_out
         self._release.on_node(node)
         self._dra.on_node(node)
+        if self._release.opt_out != opt_out:
+            self._tell_cluster()
 
     def _on_publish(self) -> None:
         self._dra.follow()
@@ -237,10 +242,15 @@ class Agent:
         self._mig.follow()
         self._validator.follow()
         self._mixes.follow(self._snapshot(), self._dra.mps_configs())
+        self._tell_cluster()
+
+    def _tell_cluster(self) -> None:
+        """A node that has opted out is not watched, so its condition could stay false for good."""
+        health = self._health.wishes
         self._report.follow(
             self._snapshot(),
             self._resources(),
-            self._health.wishes,
+            replace(health, conditions=()) if self._release.opt_out else health,
             is_validating=self._validator.is_pending,
         )
 
