@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpulet.agent import mig_work
-from gpulet.agent.holders import Holders
+from gpulet.agent.holders import ADMISSION_SECONDS, Holders
 from gpulet.config.mig_parted import Entry
 from gpulet.config.settings import Settings
 from gpulet.kubelet.plugin import KubeletSockets
@@ -66,7 +66,7 @@ async def work_on(node, entry, on_withdrawn=lambda: None):
     ids=["on", "other", "off"],
 )
 async def test_it_converges_after_a_crash_at_any_step(tmp_path, monkeypatch, before, after, calls):
-    monkeypatch.setattr(mig_work, "ADMISSION_SECONDS", 0)
+    monkeypatch.setattr("gpulet.agent.holders.ADMISSION_SECONDS", 0)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     monkeypatch.setenv("ALLOWANCE_FILE", str(allowance := tmp_path / "allowance"))
     node, entry = booted(tmp_path, "a30x2"), Entry((0,), after is not None, after)
@@ -104,7 +104,7 @@ async def test_an_admission_that_was_under_way_is_waited_for(tmp_path, monkeypat
         holders.holdings = tuple(recorded)
 
     def admit():
-        asyncio.get_running_loop().call_later(mig_work.ADMISSION_SECONDS / 2, recorded.append, late)
+        asyncio.get_running_loop().call_later(ADMISSION_SECONDS / 2, recorded.append, late)
 
     monkeypatch.setattr(Holders, "refresh", refresh)
     assert await work_on(node, Entry((0,), True, {}), admit) == "GPU 0 waits for pod default/late"

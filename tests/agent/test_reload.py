@@ -1,9 +1,12 @@
 import json
 import signal
+import time
 
 import pytest
 from msgspec.structs import replace
 
+from gpulet.agent.holders import STALL_SECONDS
+from gpulet.kubelet.stand_in import GPU, Admission, StandInKubelet
 from gpulet.model.base import indented_json
 from gpulet.sim.state import Fault
 from gpulet.store.terms import load_terms
@@ -137,7 +140,7 @@ async def test_a_pod_keeps_its_claim_on_a_gpu_that_was_lost_when_the_agent_start
     agent.kill()
     await rig.kubelet.until(lambda: not rig.kubelet.channels)
     rig.node.inject("1", Fault.LOST)
-    await serving_config(rig, "a100-mig", config, {"gpu": 2})
+    await serving_config(rig, "a100-mig", config, {"gpu": 2}, "--probation-seconds=0")
     await eventually(lambda: load_terms(rig.state_dir) != terms)
     rig.node.set_mig("1", None)
     rig.node.clear("1")
@@ -209,3 +212,26 @@ async def test_a_gpu_that_takes_the_minor_in_a_stored_reply_is_withheld(rig, fat
     assert reasons == {heir.uuid: f"pod default/pod still holds it as nvidia.com/gpu ({own})"}
     del kubelet.pods["pod"]
     await healthy(rig, len(gpus))
+
+
+async def test_a_grant_that_the_kubelet_is_slow_to_record_still_keeps_its_gpu(rig):
+    class SlowKubelet(StandInKubelet):
+        lists = 0
+
+        async def _list_pods(self, *_):
+            """It records the pod on the third question after the old resource has emptied."""
+            self.lists += self.devices.get(GPU) == [] or GPU not in self.channels
+            if granted and self.lists >= 3:
+                self.pods["late"] = Admission(GPU, [held], granted)
+            return await super()._list_pods()
+
+    granted = None
+    kubelet = await swap_kubelet(rig, SlowKubelet)
+    await serving_config(rig, "t4x4", "", {"gpu": 4}, "--validation-enabled=false")
+    kubelet.lists, held = 0, kubelet.healthy()[0]
+    given_up_at = time.monotonic() + STALL_SECONDS
+    granted = await kubelet.allocate([held])
+    write_config(rig.folder / "config.yaml", shared(2, rename="half"))
+    rig.agents[0].send_signal(signal.SIGHUP)
+    await kubelet.until(lambda: kubelet.healthy(HALF))
+    assert len(kubelet.healthy(HALF)) == 6 or time.monotonic() > given_up_at

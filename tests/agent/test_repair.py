@@ -28,7 +28,6 @@ from tests.support import eventually
 )
 async def test_a_gpu_whose_pod_stays_is_never_reset(tmp_path, monkeypatch, client, why):
     monkeypatch.setattr(repair, "DRAIN_SECONDS", 0)
-    monkeypatch.setattr(repair, "ADMISSION_SECONDS", 0)
     node = inventory(gpu(0))
     uuid, settings = node.gpus[0].uuid, Settings(repair=True, probation_seconds=0)
     held = Held(Holding("nvidia.com/gpu", uuid, "team", "job"), uuid, uuid)

@@ -13,7 +13,7 @@ import pytest
 from gpulet.kubelet import plugin, rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.kubelet.plugins import Plugins
-from gpulet.kubelet.service import PluginService
+from gpulet.kubelet.service import Listeners, PluginService
 from gpulet.kubelet.stand_in import StandInKubelet
 from gpulet.model.offers import Device, Offer
 from gpulet.model.status import PluginState
@@ -28,6 +28,8 @@ from tests.support import (
     status_when,
     swap_kubelet,
 )
+
+DEAF = Listeners(print, print)
 
 
 def own_sockets(rig):
@@ -51,7 +53,7 @@ def offer_of(name, resource="nvidia.com/gpu"):
 @contextlib.asynccontextmanager
 async def own_plugin(kubelet):
     """In this process, so that a test can set its deadlines."""
-    plugins = Plugins(plugin.KubeletSockets(kubelet.socket, kubelet.pod_resources_socket), print)
+    plugins = Plugins(plugin.KubeletSockets(kubelet.socket, kubelet.pod_resources_socket), DEAF)
     plugins.publish([offer_of("ours")])
     async with asyncio.TaskGroup() as group:
         running = group.create_task(plugins.run())
@@ -61,7 +63,7 @@ async def own_plugin(kubelet):
 
 @contextlib.asynccontextmanager
 async def other_plugin(rig, socket_name, resource="nvidia.com/gpu"):
-    service = PluginService(offer_of("theirs", resource), lambda: None, print)
+    service = PluginService(offer_of("theirs", resource), lambda: None, DEAF)
     server = await rpc.serve(rig.kubelet.socket.with_name(socket_name), service.handlers())
     request = api.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name=resource)
     async with rpc.connect(rig.kubelet.socket) as channel:

@@ -7,7 +7,7 @@ import time
 
 import grpc
 
-from gpulet.agent.offering import ADMISSION_SECONDS
+from gpulet.agent.holders import ADMISSION_SECONDS
 from gpulet.kubelet.rpc import CallFailed
 from gpulet.kubelet.stand_in import Unschedulable
 from tests.soak.invariants import add_owner

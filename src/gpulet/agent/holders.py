@@ -1,6 +1,7 @@
 """Knows which pods hold which devices."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
@@ -14,8 +15,8 @@ from gpulet.system.tasks import Alarm
 
 CHECK_SECONDS = 10
 EAGER_CHECK_SECONDS = 0.7
-# Lets the kubelet record an allocation, and spares it a call for each of a burst.
-RECORDING_SECONDS = 0.3
+# How long the kubelet usually takes over an admission, and how long a stalled one is waited for.
+ADMISSION_SECONDS, STALL_SECONDS = 0.3, 5
 
 
 class Holders:
@@ -39,12 +40,18 @@ class Holders:
         self.grants: tuple[Grant, ...] = ()
         self._claimed: tuple[Holding, ...] = ()
         self._last_answer: list[Holding] = []
+        self._unrecorded: Holding | None = None
+        self._granted_at = 0.0
         self.kubelet_answers = False
         self.eager = False
         """Set while a GPU waits for a pod to go."""
 
     def expect_change(self) -> None:
         self._alarm.ring()
+
+    def expect(self, granted: Holding) -> None:
+        """The kubelet records each grant before it asks for the next, so only the last counts."""
+        self._unrecorded, self._granted_at = granted, time.monotonic()
 
     def set_eager(self, eager: bool) -> None:
         if eager and not self.eager:
@@ -61,8 +68,19 @@ class Holders:
     async def run(self) -> None:
         while True:
             await self._alarm.sleep(EAGER_CHECK_SECONDS if self.eager else CHECK_SECONDS)
-            await asyncio.sleep(RECORDING_SECONDS)
+            await asyncio.sleep(ADMISSION_SECONDS)  # Also spares it a call for each of a burst.
             await self.refresh()
+
+    async def settle(self) -> None:
+        """After devices were withdrawn: learns of the admission that was under way just then."""
+        await asyncio.sleep(ADMISSION_SECONDS)
+        awaited, deadline = self._unrecorded, self._granted_at + STALL_SECONDS
+        while True:
+            is_last_look = self._unrecorded is not awaited or time.monotonic() > deadline
+            await self.refresh()
+            if is_last_look or self._unrecorded is None:
+                return
+            await asyncio.sleep(ADMISSION_SECONDS)
 
     async def refresh(self) -> None:
         """The checkpoint covers what the list leaves out: init containers, and every pod while
@@ -87,6 +105,8 @@ class Holders:
                 Grant(tuple(names.get(_key(each), each) for each in grant.holdings), grant.nodes)
                 for grant in grants
             )
+            if (awaited := self._unrecorded) and any(_is_same(awaited, h) for h in self.listed):
+                self._unrecorded = None
             self._merge()
         self._on_change()
 
@@ -98,6 +118,10 @@ class Holders:
 
 def _with_record(listed: Holding, record: Holding | None) -> Holding:
     return replace(record, namespace=listed.namespace, pod=listed.pod) if record else listed
+
+
+def _is_same(one: Holding, other: Holding) -> bool:
+    return one.device_id == other.device_id and one.resource == other.resource
 
 
 def _order(holding: Holding) -> tuple[str, ...]:

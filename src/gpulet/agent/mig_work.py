@@ -1,6 +1,5 @@
 """Takes withdrawn GPUs through their changes, each as soon as nobody is in its way."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection
@@ -8,7 +7,6 @@ from typing import NamedTuple
 
 from gpulet.agent.eviction import evict_holder
 from gpulet.agent.holders import Holders
-from gpulet.agent.offering import ADMISSION_SECONDS
 from gpulet.cluster.node import NodeClient
 from gpulet.cluster.retries import Backoff
 from gpulet.errors import GpuletError
@@ -51,8 +49,7 @@ class Work:
         self, uuids: Collection[str], plan: Planner, is_wanted: Callable[[], bool], *, evict: bool
     ) -> MigPlan:
         """One round for these GPUs. Tells what was to do before it."""
-        await asyncio.sleep(ADMISSION_SECONDS)
-        await self._holders.refresh()
+        await self._holders.settle()
         usage = await self._monitor.read_usage(())
         inventory = self._monitor.inventory
         users = find_users(inventory, self._holders.holdings, usage)

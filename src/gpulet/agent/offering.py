@@ -1,6 +1,5 @@
 """Carries each change of the hardware, the config or the pods through the rules to the kubelet."""
 
-import asyncio
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from gpulet.agent.runtime_setup import read_runtime
 from gpulet.agent.snapshot import Snapshot
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.plugins import Plugins
+from gpulet.kubelet.service import Listeners
 from gpulet.model.offers import Loan, Offer, Terms
 from gpulet.policy.delivery import plan_mps
 from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus, untraceable
@@ -23,8 +23,6 @@ from gpulet.store.terms import load_terms, save_terms
 from gpulet.system.memo import Memo
 from gpulet.system.tasks import Alarm, off_loop
 
-# How long an admission that was under way when its ID was withdrawn may take to be recorded.
-ADMISSION_SECONDS = 0.3
 MPS_CHECK_SECONDS = 5
 RUNTIME_CHECK_SECONDS = 10
 
@@ -42,8 +40,8 @@ class Offering:
         on_allocate: Callable[[str, float, bool], None],
     ) -> None:
         self.snapshot = Snapshot(situation, Provision())
-        self.plugins = Plugins(sockets, on_allocate)
         self.holders = Holders(sockets, on_change=self._on_holdings)
+        self.plugins = Plugins(sockets, Listeners(on_allocate, on_grant=self.holders.expect))
         self._faults, self._on_publish = faults, on_publish
         self._state_dir = situation.settings.state_path
         self._provisioner = Provisioner(self._state_dir)
@@ -175,8 +173,7 @@ class Offering:
         self._journal.plan(provision.plan, situation.settings.notes, provision.problem)
         self.publish()
         if self._changing:
-            await asyncio.sleep(ADMISSION_SECONDS)
-            await self.holders.refresh()
+            await self.holders.settle()
             self._changing.clear()
             self.publish()
             self._replanned.ring()

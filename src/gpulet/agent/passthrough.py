@@ -1,6 +1,5 @@
 """Gives the node's GPUs to virtual machines while its role says so, and takes them back."""
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -8,7 +7,7 @@ from msgspec.structs import replace
 
 from gpulet.agent.config_source import ConfigSource
 from gpulet.agent.node_report import NodeReporter
-from gpulet.agent.offering import ADMISSION_SECONDS, Offering
+from gpulet.agent.offering import Offering
 from gpulet.errors import GpuletError
 from gpulet.hardware import vfio
 from gpulet.hardware.machine import Machine
@@ -100,8 +99,7 @@ class Passthrough:
             self._offering.set_passthrough(refusal if role == VGPU else None, ())
             return None
         self._offering.set_passthrough(ARRIVING, ())
-        await asyncio.sleep(ADMISSION_SECONDS)
-        await self._offering.holders.refresh()
+        await self._offering.holders.settle()
         now = self._offering.snapshot
         if not self._knows_label:
             self._tell(f"waiting for the API server, to read the label {WORKLOAD_LABEL}")
@@ -146,7 +144,7 @@ class Passthrough:
         }
         if any(card.address in on_offer for card in leaving):
             self._publish(wanted, leaving, troubles)
-            await asyncio.sleep(ADMISSION_SECONDS)
+            await self._offering.holders.settle()
         troubles |= await self._still_held(leaving) if leaving else {}
         moving = [card for card in (*arriving, *leaving) if card.address not in troubles]
         troubles |= await off_loop(lambda: vfio.obstacles_to_moving(machine, moving))

@@ -8,7 +8,6 @@ from gpulet.agent.eviction import evict_holder
 from gpulet.agent.health_keeper import HealthKeeper
 from gpulet.agent.holders import Holders
 from gpulet.agent.node_report import NodeReporter
-from gpulet.agent.offering import ADMISSION_SECONDS
 from gpulet.agent.snapshot import Snapshot
 from gpulet.cluster.retries import Backoff
 from gpulet.errors import GpuletError
@@ -68,7 +67,7 @@ class Repairer:
     async def _repair(self, uuid: str) -> None:
         if self._urgency(uuid) is Urgency.WHEN_IDLE:
             self._health.apply([(uuid, RemapDue())])
-        await asyncio.sleep(ADMISSION_SECONDS)
+        await self._holders.settle()
         await self._drain(uuid)
         if not self._is_wanted(uuid):
             return

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gpulet.agent.health_keeper import FRESH_PROBE_SECONDS, HealthKeeper
 from gpulet.agent.node_report import NodeReporter
-from gpulet.agent.offering import ADMISSION_SECONDS, Offering
+from gpulet.agent.offering import Offering
 from gpulet.hardware.cuda.client import Checker, memory_obstacle
 from gpulet.hardware.monitor import Monitor
 from gpulet.model.hardware import Driver
@@ -182,8 +182,7 @@ class Validator:
 
     async def _learn_of_admissions(self) -> None:
         if (admissions := self._admissions) != self._admissions_known:
-            await asyncio.sleep(ADMISSION_SECONDS)
-            await self._offering.holders.refresh()
+            await self._offering.holders.settle()
             self._admissions_known = admissions
 
     async def _use_of(self, device: Device) -> str | None:

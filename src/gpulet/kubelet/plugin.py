@@ -19,7 +19,7 @@ from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.kubelet.neighbours import Neighbours, is_same_agent, look_around, socket_name
 from gpulet.kubelet.pod_resources import healthy_ids
-from gpulet.kubelet.service import OPTIONS, OnAllocate, PluginService, Voice
+from gpulet.kubelet.service import OPTIONS, Listeners, PluginService, Voice
 from gpulet.model.offers import Offer
 from gpulet.model.status import PluginState, ResourceStatus
 from gpulet.system.files import file_revision
@@ -44,10 +44,10 @@ class KubeletSockets:
 
 class Plugin:
     def __init__(
-        self, offer: Offer, sockets: KubeletSockets, started_at: float, on_allocate: OnAllocate
+        self, offer: Offer, sockets: KubeletSockets, started_at: float, listeners: Listeners
     ) -> None:
         self.alarm = Alarm()
-        self.service = PluginService(offer, self.alarm.ring, on_allocate)
+        self.service = PluginService(offer, self.alarm.ring, listeners)
         self._registrations = 0
         self._resource = offer.resource
         self._kubelet = sockets
@@ -139,7 +139,7 @@ class Plugin:
         """
         deadline = time.monotonic() + STREAM_DEADLINE_SECONDS
         kubelet = file_revision(self._kubelet.registration)
-        is_usurped = False
+        is_usurped = seems_dropped = False
         seen = self._look_around()
         audit_at = time.monotonic() + CHECK_SECONDS if seen.strangers else math.inf
         while True:
@@ -157,10 +157,13 @@ class Plugin:
                 self._sockets_changed = False
             elif was_watched and time.monotonic() > audit_at:
                 listed = await healthy_ids(self._kubelet.pod_resources, self._resource)
-                is_settled = listed is not None and not neighbours.strangers
-                audit_at = math.inf if is_settled else time.monotonic() + AUDIT_SECONDS
-                if listed == set() and (is_usurped or self._is_serving()):
+                if listed == set() and (is_usurped or (seems_dropped and self._is_serving())):
                     return "the kubelet dropped this resource when another plugin left"
+                # It may only be behind with a listing, and hanging up can fail an admission.
+                seems_dropped = listed == set() and self._is_serving()
+                is_settled = listed is not None and not neighbours.strangers
+                pause = math.inf if is_settled else AUDIT_SECONDS
+                audit_at = time.monotonic() + (QUIET_WAIT_SECONDS if seems_dropped else pause)
                 is_foreign = is_usurped if listed is None else not self.service.knows(listed)
                 is_usurped = is_foreign and listed != set() and bool(neighbours.strangers)
             if reason := self._reason_to_stand_by(neighbours, is_usurped):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from gpulet.kubelet.neighbours import socket_name
 from gpulet.kubelet.plugin import CHECK_SECONDS, KubeletSockets, Plugin
-from gpulet.kubelet.service import OnAllocate
+from gpulet.kubelet.service import Listeners
 from gpulet.model.offers import Offer
 from gpulet.model.status import ResourceStatus
 from gpulet.system import inotify
@@ -20,8 +20,8 @@ FAREWELL_SECONDS = 0.05
 
 
 class Plugins:
-    def __init__(self, sockets: KubeletSockets, on_allocate: OnAllocate) -> None:
-        self._on_allocate = on_allocate
+    def __init__(self, sockets: KubeletSockets, listeners: Listeners) -> None:
+        self._listeners = listeners
         self._sockets = sockets
         self._started_at = time.time()
         self._plugins: dict[str, Plugin] = {}
@@ -34,7 +34,7 @@ class Plugins:
         earlier, self._plugins = self._plugins, {}
         for offer in offers:
             plugin = earlier.get(offer.resource) or Plugin(
-                offer, self._sockets, self._started_at, self._on_allocate
+                offer, self._sockets, self._started_at, self._listeners
             )
             plugin.service.update(offer)
             self._plugins[offer.resource] = plugin

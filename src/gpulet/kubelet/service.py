@@ -5,13 +5,14 @@ import enum
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import grpc
 
 from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.model.edits import ContainerEdits
-from gpulet.model.offers import Offer
+from gpulet.model.offers import Holding, Offer
 from gpulet.policy.allocation import Allocator, Refusal
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,13 @@ NO_DEVICES = api.ListAndWatchResponse()
 
 OnAllocate = Callable[[str, float, bool], None]
 """Is told the resource, the seconds taken, and whether the request was granted."""
+
+
+@dataclass(frozen=True)
+class Listeners:
+    on_allocate: OnAllocate
+    on_grant: Callable[[Holding], None]
+    """Is told one of the IDs that a container was given."""
 
 
 class Voice(enum.Enum):
@@ -52,9 +60,9 @@ class Tables:
 
 class PluginService:
     def __init__(
-        self, offer: Offer, on_stream_change: Callable[[], None], on_allocate: OnAllocate
+        self, offer: Offer, on_stream_change: Callable[[], None], listeners: Listeners
     ) -> None:
-        self._on_allocate = on_allocate
+        self._on_allocate, self._on_grant = listeners.on_allocate, listeners.on_grant
         self._tables = Tables(offer)
         self._on_stream_change = on_stream_change
         self._updates: set[asyncio.Event] = set()
@@ -156,6 +164,8 @@ class PluginService:
             if container.devices_ids:
                 reply.MergeFromString(tables.common_reply)
                 _render(edits, reply)
+            for device_id in container.devices_ids[:1]:
+                self._on_grant(Holding(tables.offer.resource, device_id))
         self._on_allocate(tables.offer.resource, time.perf_counter() - started, True)
         return response
 
