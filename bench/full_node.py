@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
-import json
 import socket
 import tempfile
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from pathlib import Path
+
+import msgspec
 
 from bench.nodes import serving
 from gpulet.demo.rig import Rig
-from gpulet.kubelet.checkpoint import CHECKPOINT
+from gpulet.kubelet.checkpoint import CHECKPOINT, Checkpoint, Data, Entry
+from gpulet.kubelet.stand_in import Admission
 from gpulet.runtime.nri.stand_in import StandInRuntime
 from gpulet.sim.profile import Profile
+from gpulet.system.files import write_file
 from tests.api_server import ApiServer
 
 GPUS = 8
@@ -31,10 +34,42 @@ credentials.SERVICE_ACCOUNT = pathlib.Path(os.environ.pop("PYTHONPATH"))
 Address = tuple[str, int]
 
 
-def scrape(address: Address) -> bytes:
+@contextlib.contextmanager
+def scraping(address: Address) -> Iterator[Callable[[], bytes]]:
+    """Asks for the page, and yields the way to read it."""
     with socket.create_connection(address) as connection, connection.makefile("rb") as answer:
         connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
-        return answer.read()
+        yield answer.read
+
+
+def scrape(address: Address) -> bytes:
+    with scraping(address) as read:
+        return read()
+
+
+def write_checkpoint(rig: Rig, pods: Mapping[str, Admission]) -> None:
+    """By each pod's UID. Like the kubelet, it stores each reply and replaces the file."""
+    entries = [
+        Entry(uid, "main", pod.resource, {"0": pod.device_ids}, pod.reply.SerializeToString())
+        for uid, pod in pods.items()
+    ]
+    content = msgspec.json.encode(Checkpoint(Data(entries)))
+    write_file(rig.kubelet.socket.with_name(CHECKPOINT), content, durable=False)
+
+
+@contextlib.contextmanager
+def cluster() -> Iterator[tuple[ApiServer, dict[str, str]]]:
+    """An API server with the node, and the variables of a pod that has an account on it."""
+    with tempfile.TemporaryDirectory() as folder, ApiServer(Path(folder)) as server:
+        Path(folder, "sitecustomize.py").write_text(AS_IN_A_POD)
+        server.put(f"nodes/{NODE}")
+        env = {
+            "NODE_NAME": NODE,
+            "PYTHONPATH": folder,
+            "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+            "KUBERNETES_SERVICE_PORT": str(server.port),
+        }
+        yield server, env
 
 
 @contextlib.asynccontextmanager
@@ -48,20 +83,11 @@ async def full_node(
         address = free.getsockname()
     flags = [
         "--address={}:{}".format(*address),
-        f"--node-name={NODE}",
         f"--nri-socket=/{NRI_SOCKET}",
         "--shared-devices-allocation-policy=packed",
     ]
     async with contextlib.AsyncExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "sitecustomize.py").write_text(AS_IN_A_POD)
-        server = stack.enter_context(ApiServer(folder))
-        server.put(f"nodes/{NODE}")
-        env = {
-            "PYTHONPATH": str(folder),
-            "KUBERNETES_SERVICE_HOST": "127.0.0.1",
-            "KUBERNETES_SERVICE_PORT": str(server.port),
-        }
+        server, env = stack.enter_context(cluster())
         rig = await stack.enter_async_context(serving(profile, *flags, config=config, env=env))
         runtime = StandInRuntime(rig.folder / NRI_SOCKET)
         await runtime.start()
@@ -82,16 +108,13 @@ async def full_node(
 
 
 async def _start_pods(rig: Rig, server: ApiServer, count: int, devices_each: int) -> None:
-    entries = []
+    pods = {}
     for number in range(count):
         name, uid = f"pod-{number}", str(uuid.uuid4())
         pod = {"metadata": {"uid": uid}, "spec": {"nodeName": NODE}}
         server.put(f"namespaces/default/pods/{name}", pod)
-        admission = await rig.kubelet.admit(name, devices_each)
-        entry = {"PodUID": uid, "ContainerName": "main", "ResourceName": admission.resource}
-        entries.append(entry | {"DeviceIDs": {"0": admission.device_ids}})
-        checkpoint = json.dumps({"Data": {"PodDeviceEntries": entries}})
-        rig.kubelet.socket.with_name(CHECKPOINT).write_text(checkpoint)
+        pods[uid] = admission = await rig.kubelet.admit(name, devices_each)
+        write_checkpoint(rig, pods)
         gpu = admission.device_ids[0].partition("::")[0]
         rig.node.add_process(gpu, FIRST_PID + number, 1 << 30, 5, pod_uid=uid)
 

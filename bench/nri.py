@@ -1,35 +1,30 @@
 """The NRI plugin's answer to CreateContainer, over its real socket."""
 
-import json
 import time
 from collections.abc import AsyncIterator
 
 from bench.figure import Figure
+from bench.full_node import GPUS, NRI_SOCKET, write_checkpoint
 from bench.nodes import serving
-from gpulet.kubelet.checkpoint import CHECKPOINT
+from gpulet.kubelet.stand_in import Admission
 from gpulet.runtime.nri import api_pb2 as api
 from gpulet.runtime.nri.stand_in import StandInRuntime
 
 ROUNDS = 500
 TARGET_MILLISECONDS = 2
-SOCKET = "nri.sock"
+# The checkpoint also lists pods that have ended.
+OTHER_PODS = 30
 
 
 async def measure() -> AsyncIterator[Figure]:
-    async with serving("h100x8", f"--nri-socket=/{SOCKET}") as rig:
-        runtime = StandInRuntime(rig.folder / SOCKET)
+    async with serving("h100x8", f"--nri-socket=/{NRI_SOCKET}") as rig:
+        runtime = StandInRuntime(rig.folder / NRI_SOCKET)
         await runtime.start()
         connection = await runtime.accept()
-        admission = await rig.kubelet.admit("pod", 8)
-        entry = {
-            "PodUID": "pod",
-            "ContainerName": "main",
-            "ResourceName": admission.resource,
-            "DeviceIDs": {"0": admission.device_ids},
-            "AllocResp": "A" * (admission.reply.ByteSize() * 4 // 3),
-        }
-        others = [entry | {"PodUID": str(n), "DeviceIDs": {"0": [str(n)]}} for n in range(30)]
-        checkpoint = json.dumps({"Data": {"PodDeviceEntries": [entry, *others]}})
+        ids = rig.kubelet.healthy()[:1]
+        admission = await rig.kubelet.admit("pod", GPUS)
+        other = Admission(admission.resource, ids, await rig.kubelet.allocate(ids))
+        others = {f"other-{number}": other for number in range(OTHER_PODS)}
         admitted = api.Container(
             mounts=[
                 api.Mount(destination=mount.container_path, source=mount.host_path, options=["ro"])
@@ -39,23 +34,26 @@ async def measure() -> AsyncIterator[Figure]:
                 devices=[api.LinuxDevice(path=d.container_path) for d in admission.reply.devices]
             ),
         )
-        # The pod's UID, its container, and whether the checkpoint has changed since the last.
+        # The container, and whether its pod has the GPUs.
         cases = {
-            "a CUDA image with no GPU": ("other", api.Container(), False),
-            "8 GPUs, just admitted": ("pod", admitted, True),
-            "8 GPUs and the whole driver to add": ("pod", api.Container(), False),
+            "a CUDA image with no GPU": (api.Container(), False),
+            f"{GPUS} GPUs, just admitted": (admitted, True),
+            f"{GPUS} GPUs, just admitted, and the whole driver to add": (api.Container(), True),
         }
-        for name, (uid, container, is_new) in cases.items():
-            request = api.CreateContainerRequest(pod=api.PodSandbox(uid=uid), container=container)
+        write_checkpoint(rig, others)
+        for name, (container, has_gpus) in cases.items():
+            request = api.CreateContainerRequest(container=container)
             request.container.name = "main"
             request.container.env.append("NVIDIA_VISIBLE_DEVICES=all")
             samples = []
-            for _ in range(ROUNDS):
-                if is_new:
-                    rig.kubelet.socket.with_name(CHECKPOINT).write_text(checkpoint)
+            for number in range(ROUNDS):
+                request.pod.uid = f"pod-{number}"
+                if has_gpus:
+                    write_checkpoint(rig, others | {request.pod.uid: admission})
                 started = time.perf_counter()
                 adjustment = await connection.create(request)
                 samples.append((time.perf_counter() - started) * 1000)
-                assert adjustment.env
+                devices = [*container.linux.devices, *adjustment.linux.devices]
+                assert adjustment.env and (len(devices) >= GPUS) == has_gpus, adjustment
             yield Figure(f"NRI answer, {name}", samples, "ms", TARGET_MILLISECONDS)
         runtime.stop()

@@ -2,39 +2,53 @@
 
 import asyncio
 import random
+import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
 
-from bench.figure import Figure
-from bench.full_node import Address, full_node, scrape
+from bench.figure import SAMPLES_FOR_P99, Figure
+from bench.full_node import GPUS, Address, full_node, scrape
 from bench.nodes import time_slicing
 from bench.topologies import nvswitch
 from gpulet.model.hardware import MAX_GPUS
 
-SCRAPES = 300
-TARGET_MS = 5
-# Replicas of each of 8 GPUs, pods, and replicas that each pod holds.
+# The agent renders a reading once, so a second scrape of it costs little. Prometheus comes about
+# as seldom as the readings do; here both are sped up, and only a first scrape counts.
+READINGS = {"metrics": {"collectInterval": 100}}
+PAUSE_SECONDS = 0.2
+PATIENCE_SECONDS = 300
+READING_AGE = re.compile(rb"^gpulet_gpu_reading_age_seconds\{.*\} (\S+)$", re.MULTILINE)
+# GPUs, replicas of each, pods, devices that each pod holds, and the target.
 SHAPES = {
-    "8 GPUs, 8 pods": (None, 8, 1),
-    "8 GPUs, 100 pods holding 8,000 replicas": (1000, 100, 80),
+    "8 GPUs, 8 pods": (GPUS, None, 8, 1, 5),
+    "8 GPUs, 100 pods holding 8,000 replicas": (GPUS, 1000, 100, 80, 5),
+    f"{MAX_GPUS} GPUs, {MAX_GPUS} pods": (MAX_GPUS, None, MAX_GPUS, 1, None),
 }
 
 
-def milliseconds(address: Address) -> float:
-    start = time.perf_counter()
-    scrape(address)
-    return (time.perf_counter() - start) * 1000
-
-
 async def measure(chance: random.Random) -> AsyncIterator[Figure]:
-    for name, (replicas, pods, each) in SHAPES.items():
-        samples = await _scrapes(full_node(pods, each, time_slicing(replicas)))
-        yield Figure(f"scrape of {name}", samples, "ms", TARGET_MS)
-    samples = await _scrapes(full_node(MAX_GPUS, profile=nvswitch(chance, MAX_GPUS)))
-    yield Figure(f"scrape of {MAX_GPUS} GPUs, {MAX_GPUS} pods", samples, "ms")
+    for name, (gpus, replicas, pods, each, target) in SHAPES.items():
+        profile = "h100x8" if gpus == GPUS else nvswitch(chance, gpus)
+        config = READINGS | (time_slicing(replicas) or {})
+        async with full_node(pods, each, config, profile) as (_, address):
+            samples = await _first_scrapes(address, gpus)
+        yield Figure(f"scrape of {name}", samples, "ms", target)
 
 
-async def _scrapes(node: AbstractAsyncContextManager[tuple[object, Address]]) -> list[float]:
-    async with node as (_, address):
-        return [await asyncio.to_thread(milliseconds, address) for _ in range(SCRAPES)]
+async def _first_scrapes(address: Address, gpus: int) -> list[float]:
+    samples = []
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while len(samples) < SAMPLES_FOR_P99:
+            await asyncio.sleep(PAUSE_SECONDS)
+            page, milliseconds = await asyncio.to_thread(_timed_scrape, address)
+            ages = list(map(float, READING_AGE.findall(page)))
+            assert len(ages) == gpus, f"the page has readings of {len(ages)} GPUs"
+            if min(ages) < PAUSE_SECONDS + milliseconds / 1000:
+                samples.append(milliseconds)
+    return samples
+
+
+def _timed_scrape(address: Address) -> tuple[bytes, float]:
+    started = time.perf_counter()
+    page = scrape(address)
+    return page, (time.perf_counter() - started) * 1000
