@@ -2,49 +2,83 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator
-from functools import partial
+import time
+from collections.abc import AsyncIterator, Collection
+from typing import NamedTuple
 
 from bench.figure import Figure
 from bench.full_node import GPUS, full_node
-from bench.lifecycle import milliseconds_until
 from bench.topologies import nvswitch
 from gpulet.demo.rig import Rig
+from gpulet.hardware.survey import Timing
+from gpulet.kubelet.stand_in import StandInKubelet
 from gpulet.model.hardware import MAX_GPUS
 from gpulet.sim.state import Fault
 
 ROUNDS = 3
-# A fault sets off a poll. The next comes just after that, and so waits for the longest.
+FATAL_XID, HARMLESS_XID = 79, 13
+# Long enough for the polls that an XID sets off.
 PAUSE_SECONDS = 0.5
-# What befalls as many GPUs at once, and the seconds in which all must be withdrawn.
-SILENT_FAULTS = {
-    "silent loss": ([Fault.LOST], 10),
-    "hang": ([Fault.HANG], 30),
-    "loss behind a hang": ([Fault.HANG, Fault.LOST], 10),
+# By then a poll is waiting for a GPU that hung, and has had its answers from the others.
+STUCK_SECONDS = Timing().poll + 2 * Timing().head_start
+
+
+class Mishap(NamedTuple):
+    fault: Fault
+    target_seconds: float
+    gpus: int = 1
+    """So many at once. The clock stops when the last is withdrawn."""
+    is_behind_hang: bool = False
+
+
+MISHAPS = {
+    "silent loss": Mishap(Fault.LOST, 10),
+    "hang": Mishap(Fault.HANG, 30),
+    "loss behind a hang": Mishap(Fault.LOST, 10, is_behind_hang=True),
+    f"hang of {GPUS // 2} of {GPUS} GPUs at once": Mishap(Fault.HANG, 30, gpus=GPUS // 2),
 }
-
-
-def inject(rig: Rig, faults: list[Fault]) -> None:
-    for gpu, fault in zip(rig.kubelet.healthy(), faults, strict=False):
-        rig.node.inject(gpu, fault)
 
 
 async def measure(chance: random.Random) -> AsyncIterator[Figure]:
     for count, profile in ((GPUS, "h100x8"), (MAX_GPUS, nvswitch(chance, MAX_GPUS))):
         async with full_node(count, profile=profile) as (rig, _):
-            xids = [partial(rig.node.raise_xid, str(gpu), 79) for gpu in range(GPUS)]
-            samples = [
-                await milliseconds_until(rig, count - 1 - earlier, xid)
-                for earlier, xid in enumerate(xids)
-            ]
+            victims = chance.sample(rig.kubelet.healthy(), GPUS - 1)
+            samples = [await _milliseconds_for_xid(rig, gpu) for gpu in victims]
         yield Figure(f"fatal XID to kubelet told, {count} GPUs", samples, "ms", 100)
 
-    for name, (faults, target) in SILENT_FAULTS.items():
-        async with full_node() as (rig, _):
-            samples = []
-            for _ in range(ROUNDS):
-                await asyncio.sleep(PAUSE_SECONDS)
-                left = len(rig.kubelet.healthy()) - len(faults)
-                taken = await milliseconds_until(rig, left, partial(inject, rig, faults))
-                samples.append(taken / 1000)
-        yield Figure(f"{name} to kubelet told", samples, "s", target)
+    for name, mishap in MISHAPS.items():
+        samples = [await _seconds_for(mishap, chance) for _ in range(ROUNDS)]
+        yield Figure(f"{name} to kubelet told", samples, "s", mishap.target_seconds)
+
+
+async def withdrawal(kubelet: StandInKubelet, gpus: Collection[str]) -> None:
+    """Waits until these have gone, and no others. An agent that dies takes all with it."""
+    left = set(kubelet.healthy()).difference(gpus)
+    assert left, "with none left, a dead agent would pass for a quick one"
+    await kubelet.until(lambda: set(kubelet.healthy()) == left, 60)
+
+
+async def _milliseconds_for_xid(rig: Rig, gpu: str) -> float:
+    await asyncio.sleep(PAUSE_SECONDS)
+    started = time.perf_counter()
+    rig.node.raise_xid(gpu, FATAL_XID)
+    await withdrawal(rig.kubelet, [gpu])
+    return (time.perf_counter() - started) * 1000
+
+
+async def _seconds_for(mishap: Mishap, chance: random.Random) -> float:
+    """On a new node, and just after a poll, so that the wait for the next is nearly the longest."""
+    async with full_node() as (rig, _):
+        gpus = rig.kubelet.healthy()
+        rig.node.raise_xid(gpus[0], HARMLESS_XID)
+        await asyncio.sleep(PAUSE_SECONDS)
+        drawn = chance.sample(gpus, mishap.gpus + mishap.is_behind_hang)
+        if mishap.is_behind_hang:
+            rig.node.inject(drawn[-1], Fault.HANG)
+            await asyncio.sleep(STUCK_SECONDS)
+        assert rig.kubelet.healthy() == gpus, "a GPU was withdrawn before the clock started"
+        started = time.perf_counter()
+        for gpu in drawn[: mishap.gpus]:
+            rig.node.inject(gpu, mishap.fault)
+        await withdrawal(rig.kubelet, drawn)
+        return time.perf_counter() - started
