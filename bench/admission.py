@@ -7,14 +7,15 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
 from bench import floor
 from bench.client import Client, free_set, plugin_socket
+from bench.faults import withdrawal
 from bench.figure import Figure
-from bench.full_node import full_node, scrape
+from bench.full_node import Address, full_node, scrape, scraping
 from bench.nodes import serving, time_slicing
 from bench.topologies import Draw, bridged, mesh, nvswitch, pcie
 from gpulet.demo.rig import Rig, open_rig
@@ -71,22 +72,25 @@ async def measure(chance: random.Random) -> AsyncIterator[Figure]:
     yield Figure("admission by an empty grpcio server", await _of_empty_server(), "ms")
     speedups = []
     for case in (*USUAL, *LARGE):
-        samples = []
+        samples, all_free = [], []
         for draw in case.draws:
             async with serving(draw(chance, case.gpus), config=time_slicing(case.replicas)) as rig:
                 samples += await _admissions(rig, chance, case.size, _briefly())
+                if case.nvidia_ms:
+                    all_free += await _admissions(rig, chance, case.size, _briefly(), _every_one)
         yield Figure(f"admission, {case.name}", samples, "ms", case.target_ms)
         if case.nvidia_ms:
-            speedups.append(case.nvidia_ms / statistics.median(samples))
+            speedups.append(case.nvidia_ms / statistics.median(all_free))
     yield mean_speedup("NVIDIA's recorded figures", speedups)
-    for name, disturb in (
-        ("each after a rest", _after_rests),
-        ("during scrapes", _during_scrapes),
-        ("while a GPU hangs", _during_hang),
+    for name, disturb, target in (
+        # After a rest, most of the time goes on waking the cores, whoever answers.
+        ("each after a rest", _after_rests, None),
+        # Most of these fall between two scrapes. Each of the next has to wait for one.
+        (f"with a scrape every {SCRAPE_PAUSE_SECONDS} s", _among_scrapes, DISTURBED.target_ms),
+        ("each during a scrape", _behind_scrapes, None),
+        ("while a GPU hangs", _during_hang, DISTURBED.target_ms),
     ):
         name = f"admission, {DISTURBED.size} of {DISTURBED.gpus} GPUs, {name}"
-        # After a rest, most of the time goes on waking the cores, whoever answers.
-        target = None if disturb is _after_rests else DISTURBED.target_ms
         yield Figure(name, await disturb(chance), "ms", target)
 
 
@@ -100,14 +104,22 @@ def _briefly() -> Iterator[object]:
     yield from itertools.takewhile(lambda _: time.monotonic() < deadline, range(ROUNDS))
 
 
+def _every_one(chance: random.Random, ids: list[str]) -> list[str]:
+    return chance.sample(ids, len(ids))
+
+
 async def _admissions(
-    rig: Rig, chance: random.Random, size: int, rounds: Iterator[object]
+    rig: Rig,
+    chance: random.Random,
+    size: int,
+    rounds: Iterator[object],
+    draw_free: Callable[[random.Random, list[str]], list[str]] = free_set,
 ) -> list[float]:
     socket, ids = plugin_socket(rig), rig.kubelet.healthy()
 
     def admit() -> list[float]:
         with closing(Client(socket)) as client:
-            return [client.admit(free_set(chance, ids), size)[1] for _ in rounds]
+            return [client.admit(draw_free(chance, ids), size)[1] for _ in rounds]
 
     return await asyncio.to_thread(admit)
 
@@ -129,7 +141,7 @@ async def _after_rests(chance: random.Random) -> list[float]:
         return await _admissions(rig, chance, DISTURBED.size, rests)
 
 
-async def _during_scrapes(chance: random.Random) -> list[float]:
+async def _among_scrapes(chance: random.Random) -> list[float]:
     async with full_node() as (rig, address):
         rounds = iter(range(ROUNDS * 8))
         admitting = asyncio.create_task(_admissions(rig, chance, DISTURBED.size, rounds))
@@ -139,13 +151,22 @@ async def _during_scrapes(chance: random.Random) -> list[float]:
         return admitting.result()
 
 
+async def _behind_scrapes(chance: random.Random) -> list[float]:
+    def scrapes(address: Address) -> Iterator[None]:
+        for _ in range(ROUNDS):
+            with scraping(address) as read:
+                yield
+                assert b"DCGM_" in read(), "the scrape is empty"
+
+    async with full_node() as (rig, address):
+        return await _admissions(rig, chance, DISTURBED.size, scrapes(address))
+
+
 async def _during_hang(chance: random.Random) -> list[float]:
     """From the hang until the agent has given up on that GPU."""
     async with serving(mesh(chance, DISTURBED.gpus)) as rig:
-        rig.node.inject("0", Fault.HANG)
-        noticed = asyncio.create_task(
-            rig.kubelet.until(lambda: len(rig.kubelet.healthy()) == DISTURBED.gpus - 1, 60)
-        )
+        rig.node.inject(gpu := chance.choice(rig.kubelet.healthy()), Fault.HANG)
+        noticed = asyncio.create_task(withdrawal(rig.kubelet, [gpu]))
         samples = await _admissions(rig, chance, DISTURBED.size, iter(noticed.done, True))
         await noticed
         return samples

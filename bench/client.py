@@ -30,7 +30,8 @@ class Client:
         request.container_requests.add(devices_ids=chosen)
         response = api.AllocateResponse.FromString(self._allocate(request.SerializeToString()))
         milliseconds = (time.perf_counter() - started) * 1000
-        assert len(set(chosen).intersection(free)) == size, f"{len(chosen)} chosen for {size}"
+        is_valid = len(chosen) == len(set(chosen).intersection(free)) == size
+        assert is_valid, f"{len(chosen)} were chosen for {size}, or some that are not free"
         assert response.container_responses[0].envs, "the reply grants nothing"
         return list(chosen), milliseconds
 
