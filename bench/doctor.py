@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench.figure import Figure
 from bench.large_cluster import PENDING_SHAPES, PODS_PER_NODE, serving_cluster
+from bench.processes import environment_in
 
 NODE_COUNTS = (500, 5000)
 TARGET_SECONDS, TARGET_MIB = 20, 300
@@ -23,10 +24,10 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
 
 def run_doctor(folder: Path, *target: str, findings: int) -> tuple[float, float]:
     """Its seconds and its peak MiB."""
-    flags = [f"--kubeconfig={folder}/kubeconfig", f"--kubelet-socket={folder}/none/kubelet.sock"]
-    command = [sys.executable, "-m", "gpulet", "doctor", "--json", *flags, *target]
+    flags = ["--json", f"--kubeconfig={folder}/kubeconfig"]
+    command = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "gpulet", "doctor", *flags]
     started = time.perf_counter()
-    done = subprocess.run([sys.executable, "-c", LAUNCHER, *command], capture_output=True)
+    done = subprocess.run([*command, *target], env=environment_in(folder), capture_output=True)
     seconds = time.perf_counter() - started
     found = json.loads(done.stdout)["findings"]
     assert [each["id"] for each in found] == ["pending-in-use"] * findings, found[:1]
