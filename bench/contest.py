@@ -7,12 +7,13 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 import grpc
 
 from bench.client import Client, plugin_socket
+from bench.nodes import time_slicing
 from bench.stub import install_stub
 from gpulet.demo.rig import Rig, open_rig
 from gpulet.errors import GpuletError
@@ -33,16 +34,23 @@ IN_PRIVATE_MOUNTS = """
 
 
 class Contender:
-    def __init__(self, rig: Rig, flags: list[str], program: Path | None) -> None:
-        """With no `program` it is gpulet."""
+    def __init__(
+        self,
+        rig: Rig,
+        flags: list[str],
+        program: Path | None,
+        devices: int,
+        env: Mapping[str, str] | None,
+    ) -> None:
+        """With no `program` it is gpulet, which alone is given `env`."""
         self.rig = rig
         self.crashes = 0
-        self._program = program
+        self._program, self._devices, self._env = program, devices, env
         self._client: Client | None = None
         self._flags = [*flags, f"--kubelet-socket={rig.kubelet.socket}"]
 
     async def start(self) -> float:
-        """The milliseconds until the kubelet has its devices."""
+        """The milliseconds until the kubelet has all its devices."""
         if self._program:
             shell = self._prepare_peer(self._program)
             started = time.perf_counter()
@@ -50,7 +58,7 @@ class Contender:
             shell.stdin.close()
         else:
             started = time.perf_counter()
-            self.rig.start_agent(*self._flags)
+            self.rig.start_agent(*self._flags, env=self._env)
         return await self._listed(started)
 
     async def admit(self, free: list[str], size: int) -> tuple[list[str], float] | None:
@@ -78,17 +86,20 @@ class Contender:
         return await self.start()
 
     async def restart_kubelet(self) -> float:
-        """The milliseconds from when it listens again until it has the devices."""
+        """The milliseconds from its start, which a plugin may hear of at once, until it has all."""
         await self.rig.kubelet.stop()
         await asyncio.sleep(KUBELET_AWAY_SECONDS)
+        started = time.perf_counter()
         await self.rig.kubelet.start()
-        return await self._listed(time.perf_counter())
+        return await self._listed(started)
 
     async def _listed(self, started: float) -> float:
+        kubelet = self.rig.kubelet
         try:
-            await self.rig.kubelet.until(self.rig.kubelet.healthy, LISTING_SECONDS)
+            await kubelet.until(lambda: len(kubelet.healthy()) == self._devices, LISTING_SECONDS)
         except TimeoutError:
-            raise GpuletError(f"no devices were listed\n{self._log_ending()}") from None
+            listed = f"{len(kubelet.healthy())} of {self._devices} devices were listed"
+            raise GpuletError(f"{listed}\n{self._log_ending()}") from None
         return (time.perf_counter() - started) * 1000
 
     def _prepare_peer(self, program: Path) -> subprocess.Popen[bytes]:
@@ -114,19 +125,24 @@ class Contender:
 
 @contextlib.asynccontextmanager
 async def contest(
-    profile: Profile, peer: Path | None, config: dict[str, object] | None = None
+    profile: Profile,
+    peer: Path | None,
+    replicas: int | None = None,
+    env: Mapping[str, str] | None = None,
 ) -> AsyncIterator[list[Contender]]:
     """gpulet, then the peer if there is one. They are serving."""
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "config.json").write_text(json.dumps({"version": "v1", **(config or {})}))
+        config = {"version": "v1", **(time_slicing(replicas) or {})}
+        (folder / "config.json").write_text(json.dumps(config))
         lay_out = _on_stub if peer else _on_simulator
         flags = [f"--config-file={folder}/config.json", *lay_out(profile, folder / "node")]
-        contenders = []
+        contenders, devices = [], len(profile.gpus) * (replicas or 1)
         for program in (None, peer) if peer else (None,):
-            contender = Contender(await stack.enter_async_context(open_rig()), flags, program)
+            rig = await stack.enter_async_context(open_rig())
+            contender = Contender(rig, flags, program, devices, env)
             stack.callback(contender.hang_up)
-            await contender.rig.kubelet.start()
+            await rig.kubelet.start()
             await contender.start()
             contenders.append(contender)
         yield contenders

@@ -1,13 +1,12 @@
-"""How soon the kubelet has a true list of devices after something happens."""
+"""How soon the kubelet has all the devices after a restart, with the agent in a cluster."""
 
 import random
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 from bench.contest import Contender, contest
 from bench.figure import Figure
+from bench.full_node import cluster
 from bench.topologies import nvswitch
-from gpulet.demo.rig import Rig
 from gpulet.model.hardware import MAX_GPUS
 
 ROUNDS = 11
@@ -19,16 +18,10 @@ RESTARTS = {
 }
 
 
-async def milliseconds_until(rig: Rig, healthy: int, action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    await rig.kubelet.until(lambda: len(rig.kubelet.healthy()) == healthy, 60)
-    return (time.perf_counter() - started) * 1000
-
-
 async def measure(chance: random.Random) -> AsyncIterator[Figure]:
     for count, targets in TARGETS_MS.items():
-        async with contest(nvswitch(chance, count), peer=None) as [agent]:
-            for (name, timed), target in zip(RESTARTS.items(), targets, strict=True):
-                samples = [await timed(agent) for _ in range(ROUNDS)]
-                yield Figure(f"{name}, {count} GPUs", samples, "ms", target)
+        with cluster() as (_, env):
+            async with contest(nvswitch(chance, count), peer=None, env=env) as [agent]:
+                for (name, timed), target in zip(RESTARTS.items(), targets, strict=True):
+                    samples = [await timed(agent) for _ in range(ROUNDS)]
+                    yield Figure(f"{name}, {count} GPUs", samples, "ms", target)

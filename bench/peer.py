@@ -10,10 +10,10 @@ from bench.admission import ROUNDS, USUAL, mean_speedup
 from bench.client import free_set
 from bench.contest import Contender, contest
 from bench.figure import Figure
-from bench.footprint import SETTLE_SECONDS, family, resident_mib
+from bench.footprint import SETTLE_SECONDS
 from bench.lifecycle import RESTARTS
 from bench.lifecycle import ROUNDS as RESTART_ROUNDS
-from bench.nodes import time_slicing
+from bench.processes import resident_mib
 from bench.topologies import nvswitch
 
 # On each node, admissions stop after these seconds, but not before there are the fewest.
@@ -27,17 +27,21 @@ async def measure(chance: random.Random, peer: Path | None) -> AsyncIterator[Fig
         return
     speedups = []
     for case in USUAL:
-        pairs = []
+        pairs, crashes = [], 0
         for draw in case.draws:
-            async with contest(draw(chance, case.gpus), peer, time_slicing(case.replicas)) as both:
+            async with contest(draw(chance, case.gpus), peer, case.replicas) as both:
                 pairs += await _admissions(both, chance, case.size)
+                crashes += both[-1].crashes
         yield (figure := _figure(f"admission, {case.name}", pairs, "ms"))
         speedups.append(figure.ratio)
+        if crashes:
+            share = 100 * crashes / (crashes + len(pairs))
+            yield Figure(f"{figure.name}: requests that killed the peer", [share], "%")
     yield mean_speedup("the peer", speedups)
 
     async with contest(nvswitch(chance, 8), peer) as both:
         await asyncio.sleep(SETTLE_SECONDS)
-        memory = [sum(map(resident_mib, family(each.rig.agents[-1].pid))) for each in both]
+        memory = [resident_mib(each.rig.agents[-1].pid) for each in both]
         yield _figure("resident memory at rest", [tuple(memory)], "MiB")
         for name, timed in RESTARTS.items():
             pairs = [(await timed(both[0]), await timed(both[1])) for _ in range(RESTART_ROUNDS)]
@@ -54,8 +58,8 @@ async def _admissions(both: list[Contender], chance: random.Random, size: int) -
     ids, theirs = (sorted(each.rig.kubelet.healthy()) for each in both)
     assert ids == theirs, "the peer lists other devices"
     pairs, deadline = [], time.monotonic() + SECONDS
-    for number in range(ROUNDS):
-        if number >= FEWEST_ROUNDS and time.monotonic() > deadline:
+    for _ in range(ROUNDS):
+        if len(pairs) >= FEWEST_ROUNDS and time.monotonic() > deadline:
             break
         free = free_set(chance, ids)
         answers = {each: await each.admit(free, size) for each in chance.sample(both, 2)}
