@@ -2,13 +2,11 @@
 
 import asyncio
 import random
-import re
-import time
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 from bench.figure import Figure
 from bench.full_node import GPUS, full_node
+from bench.processes import cpu_seconds, resident_mib
 from bench.topologies import nvswitch
 from gpulet.demo.rig import Rig
 from gpulet.model.hardware import MAX_GPUS
@@ -20,35 +18,14 @@ IDLE_SECONDS = 60
 NVML_MIB = 19
 
 
-def family(pid: int) -> list[Path]:
-    statuses = {path.parent: read(path) for path in Path("/proc").glob("[0-9]*/status")}
-    return [Path(f"/proc/{pid}"), *(p for p, text in statuses.items() if f"PPid:\t{pid}\n" in text)]
-
-
-def read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
-
-
-def resident_mib(process: Path) -> float:
-    return int(re.findall(r"VmRSS:\s+(\d+)", read(process / "status"))[0]) / 1024
-
-
-def cpu_seconds(process: Path) -> float:
-    # The process's CPU clock, as clock_getcpuclockid(3) numbers it. It is finer than /proc's ticks.
-    return time.clock_gettime(~int(process.name) << 3 | 2)
-
-
 async def at_rest(rig: Rig) -> tuple[float, float]:
     """The MiB and the percentage of a core, of all the agent's processes."""
     await asyncio.sleep(SETTLE_SECONDS)
-    processes = family(rig.agents[0].pid)
-    before = sum(map(cpu_seconds, processes))
+    agent = rig.agents[0].pid
+    before = cpu_seconds(agent)
     await asyncio.sleep(IDLE_SECONDS)
-    share = (sum(map(cpu_seconds, processes)) - before) / IDLE_SECONDS
-    return sum(map(resident_mib, processes)), share * 100
+    share = (cpu_seconds(agent) - before) / IDLE_SECONDS
+    return resident_mib(agent), share * 100
 
 
 async def measure(chance: random.Random) -> AsyncIterator[Figure]:

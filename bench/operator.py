@@ -1,7 +1,6 @@
 """The `gpulet operator` process on 2,000 GPU nodes, each with a driver's pod."""
 
 import asyncio
-import os
 import subprocess
 import sys
 import tempfile
@@ -10,8 +9,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from bench.figure import Figure
-from bench.footprint import cpu_seconds, resident_mib
 from bench.large_cluster import node
+from bench.processes import cpu_seconds, environment_in, resident_mib
 from gpulet.policy.driver_pools import POOL_LABEL
 from tests.api_server import ApiServer
 from tests.api_server.server import merged
@@ -33,7 +32,7 @@ async def until(condition: Callable[[], bool]) -> None:
 
 class Meter:
     def __init__(self, server: ApiServer, pid: int) -> None:
-        self._server, self.process = server, Path(f"/proc/{pid}")
+        self._server, self.pid = server, pid
 
     def _requests(self) -> int:
         return sum("/leases" not in path for _, path, _ in self._server.requests)
@@ -45,9 +44,9 @@ class Meter:
 
     async def cost(self, work: Callable[[], Awaitable[None]]) -> tuple[int, float]:
         """The requests, other than for the Lease, and the seconds of CPU."""
-        requests, seconds = self._requests(), cpu_seconds(self.process)
+        requests, seconds = self._requests(), cpu_seconds(self.pid)
         await work()
-        return self._requests() - requests, cpu_seconds(self.process) - seconds
+        return self._requests() - requests, cpu_seconds(self.pid) - seconds
 
 
 async def measure() -> AsyncIterator[Figure]:
@@ -57,7 +56,7 @@ async def measure() -> AsyncIterator[Figure]:
         put_ready_agents(server)
         put_policy(server, {})
         command = [sys.executable, "-m", "gpulet", "operator"]
-        environment = os.environ | {"KUBECONFIG": server.kubeconfig}
+        environment = environment_in(Path(folder)) | {"KUBECONFIG": server.kubeconfig}
         with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
             try:
                 async for figure in _figures(server, Meter(server, process.pid)):
@@ -104,4 +103,4 @@ async def _figures(server: ApiServer, meter: Meter) -> AsyncIterator[Figure]:
     requests, seconds = await meter.cost(lambda: asyncio.sleep(IDLE_SECONDS))
     yield Figure(f"{title}: requests at rest, but for the Lease", [requests], "", 0)
     yield Figure(f"{title}: idle CPU", [seconds / IDLE_SECONDS * 100], "% of a core", 0.5)
-    yield Figure(f"{title}: resident memory", [resident_mib(meter.process)], "MiB")
+    yield Figure(f"{title}: resident memory", [resident_mib(meter.pid)], "MiB")
