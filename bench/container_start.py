@@ -13,6 +13,7 @@ from pathlib import Path
 from bench.figure import Figure
 from bench.lab import run, samples_from_lab
 from bench.nodes import serving
+from gpulet.kubelet.api.device_plugin_pb2 import ContainerAllocateResponse
 from gpulet.model.container import Adjustment
 from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
 from gpulet.runtime.oci import Spec
@@ -23,7 +24,8 @@ WRAPPER = str(PROGRAMS / "gpulet-runtime")
 CLUSTER = ("kubelet", "kube-scheduler", "kube-controller-manager", "kube-apiserver", "etcd")
 # Each figure's route, the route that it is compared with, and its target.
 FIGURES = {
-    "native reply": ("native", "runc", 10),
+    "native reply, one GPU": ("native", "runc", 10),
+    "native reply, eight GPUs": ("native-8", "runc", None),
     "CDI, by Podman": ("cdi", "podman", None),
     "gpulet-runtime, one GPU": ("patched", "runc", None),
     "gpulet-runtime, no GPU": ("passed", "runc", None),
@@ -69,17 +71,21 @@ class Bundles:
         return taken
 
 
+def edits_of(reply: ContainerAllocateResponse) -> ContainerEdits:
+    return ContainerEdits(
+        tuple(DeviceNode(node.container_path, node.host_path) for node in reply.devices),
+        tuple(Mount(each.container_path, each.host_path, each.read_only) for each in reply.mounts),
+        dict(reply.envs),
+    )
+
+
 async def sample() -> dict[str, list[float]]:
     run("lab-service", "stop", *CLUSTER)
     async with serving("h100x8") as rig:
-        reply = await rig.kubelet.allocate(rig.kubelet.healthy()[:1])
+        gpus = rig.kubelet.healthy()
+        one, eight = [edits_of(await rig.kubelet.allocate(ids)) for ids in (gpus[:1], gpus)]
         rig.agents[-1].terminate()
         rig.agents[-1].wait()
-        native = ContainerEdits(
-            tuple(DeviceNode(node.container_path, node.host_path) for node in reply.devices),
-            tuple(Mount(mount.container_path, mount.host_path) for mount in reply.mounts),
-            dict(reply.envs),
-        )
         os.environ.update(GPULET_STATE_DIR=str(rig.state_dir), GPULET_SIMULATE="h100x8")
         run(PROGRAMS / "gpulet", "cdi", "generate", "--output", "/etc/cdi/nvidia.yaml")
         bundles = Bundles(Path(os.environ["LAB_DIR"], "bench"))
@@ -89,7 +95,8 @@ async def sample() -> dict[str, list[float]]:
         podman, container = ("podman", "run", "--rm"), ("--rootfs", f"{image}:O", "true")
         request = ContainerEdits(env={"NVIDIA_VISIBLE_DEVICES": "0"})
         routes = {
-            "native": lambda: bundles.start("runc", native),
+            "native": lambda: bundles.start("runc", one),
+            "native-8": lambda: bundles.start("runc", eight),
             "runc": lambda: bundles.start("runc", ContainerEdits()),
             "passed": lambda: bundles.start(WRAPPER, ContainerEdits()),
             "patched": lambda: bundles.start(WRAPPER, request),
