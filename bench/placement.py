@@ -3,11 +3,12 @@
 import itertools
 import random
 import statistics
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.client import free_set
 from bench.contest import Contender, contest
 from bench.figure import Figure
 from bench.topologies import bridged, mesh, nvswitch, pcie
@@ -21,6 +22,9 @@ SIZES = (1, 1, 1, 1, 2, 2, 2, 3, 4, 4)
 LARGE = 4
 # Of the node's GPUs, counting the pods that find no room.
 DEMAND = 0.8
+# Admissions whose speed must not cost a worse choice: so many of so many GPUs on PCIe.
+EXACT = ((3, 10), (4, 16))
+REQUESTS = 100
 
 Choose = Callable[[list[str], int], Awaitable[list[str] | None]]
 
@@ -67,6 +71,25 @@ async def measure(chance: random.Random, peer: Path | None) -> AsyncIterator[Fig
         if crashes:
             name = f"{node}: requests that killed the peer"
             yield Figure(name, [100 * crashes / (NODES * ARRIVALS)], "% of pods")
+    for size, count in EXACT:
+        verdicts = []
+        for _ in range(NODES):
+            async with contest(profile := pcie(chance, count), peer=None) as [agent]:
+                verdicts += await are_best(profile, size, partial(_ask, agent), chance)
+        name = f"placement, {size} of {count} GPUs, pcie: choices as good as any free set"
+        yield Figure(name, [100 * statistics.fmean(verdicts)], "%", 100, more_is_better=True)
+
+
+async def are_best(
+    profile: Profile, size: int, choose: Choose, chance: random.Random
+) -> list[bool]:
+    """For each of some requests like those that are timed, against a search of every set."""
+    scores, verdicts = _scores(profile, size), []
+    for _ in range(REQUESTS):
+        free = free_set(chance, [gpu.uuid for gpu in profile.gpus])
+        chosen = frozenset(await choose(free, size))
+        verdicts.append(scores[chosen] == scores[_best(scores, free)])
+    return verdicts
 
 
 def arrivals(chance: random.Random, gpus: int) -> list[Pod]:
@@ -84,19 +107,14 @@ async def replay(profile: Profile, pods: list[Pod], choose: Choose) -> list[Plac
     Neither depends on earlier choices, so every way of choosing is judged on the same pods. Where
     there is no answer, the pod is given the best free set.
     """
-    scores = {
-        size: {frozenset(gpus): _score(profile, gpus) for gpus in _sets(profile, size)}
-        for size in {pod.size for pod in pods}
-    }
+    scores = {size: _scores(profile, size) for size in {pod.size for pod in pods}}
     busy_until = {gpu.uuid: 0.0 for gpu in profile.gpus}
     placed = []
     for now, pod in enumerate(pods):
         free = [uuid for uuid, time in busy_until.items() if time <= now]
         if len(free) >= pod.size:
             possible = scores[pod.size]
-            chosen = await choose(free, pod.size) or max(
-                filter(set(free).issuperset, possible), key=possible.__getitem__
-            )
+            chosen = await choose(free, pod.size) or _best(possible, free)
             busy_until |= dict.fromkeys(chosen, pod.leaves_at)
             worst, best = min(possible.values()), max(possible.values())
             if worst < best:
@@ -105,8 +123,13 @@ async def replay(profile: Profile, pods: list[Pod], choose: Choose) -> list[Plac
     return placed
 
 
-def _sets(profile: Profile, size: int) -> Iterable[tuple[str, ...]]:
-    return itertools.combinations([gpu.uuid for gpu in profile.gpus], size)
+def _scores(profile: Profile, size: int) -> dict[frozenset[str], int]:
+    sets = itertools.combinations([gpu.uuid for gpu in profile.gpus], size)
+    return {frozenset(uuids): _score(profile, uuids) for uuids in sets}
+
+
+def _best(scores: dict[frozenset[str], int], free: list[str]) -> frozenset[str]:
+    return max(filter(set(free).issuperset, scores), key=scores.__getitem__)
 
 
 def _score(profile: Profile, uuids: tuple[str, ...]) -> int:

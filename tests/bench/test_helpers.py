@@ -3,11 +3,15 @@
 import itertools
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 
+from bench.faults import withdrawal
 from bench.figure import Figure
-from bench.placement import Pod, arrivals, first_free, replay
+from bench.placement import Pod, are_best, arrivals, first_free, replay
+from bench.processes import cpu_seconds, resident_mib
 from bench.stub import install_stub
 from bench.topologies import bridged, mesh, nvswitch, pcie
 from gpulet.hardware.machine import Machine, Root
@@ -62,3 +66,40 @@ async def test_a_request_with_no_answer_gets_the_best_free_set():
 
     pods = [Pod(4, leaves_at=1), Pod(1, leaves_at=2), Pod(2, leaves_at=9)]
     assert await replay(mesh(random.Random(1), 8), pods, silence) == [(4, 1), (2, 1)]
+
+
+async def test_a_careless_choice_is_not_as_good_as_any():
+    chance = random.Random(1)
+    verdicts = await are_best(pcie(chance, 10), 3, first_free, chance)
+
+    assert set(verdicts) == {True, False}
+
+
+async def test_only_the_faulty_gpus_going_counts_as_a_withdrawal():
+    class Kubelet:
+        listed = "abc"
+
+        def healthy(self):
+            return list(self.listed)
+
+        async def until(self, condition, _):
+            for self.listed in ("abc", "", "ab", "c", "bc"):
+                if condition():
+                    return
+            pytest.fail("the withdrawal went unnoticed")
+
+    await withdrawal(kubelet := Kubelet(), ["a"])
+
+    assert kubelet.listed == "bc"
+
+
+def test_a_program_is_charged_for_its_grandchildren_and_for_children_that_ended():
+    busy = "import time\nwhile time.process_time() < 0.3: pass"
+    large = "memory = b'x' * (64 << 20); print(flush=True); open(0).read()"
+    script = """ "$0" -c "$1"; sh -c '"$0" -c "$1"; exit' "$0" "$2"; exit """
+    command = ["sh", "-c", script, sys.executable, busy, large]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        program.stdout.readline()
+
+        assert resident_mib(program.pid) > 64
+        assert cpu_seconds(program.pid) > 0.25
