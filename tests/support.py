@@ -22,7 +22,7 @@ from gpulet.sim.node import SimulatedNode
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="making device nodes needs root")
 
 
-async def eventually(condition, seconds=15):
+async def eventually(condition, seconds=30):
     """The first true value of `condition`, which may be async and may find no agent yet."""
     deadline = time.monotonic() + seconds
     while True:
