@@ -39,7 +39,8 @@ from gpulet.model.cluster import Event, NodeView
 from gpulet.model.hardware import Inventory
 from gpulet.model.status import ResourceStatus, Status
 from gpulet.policy.offers import build_plan
-from gpulet.policy.status import build_status
+from gpulet.policy.status import build_status, holders_by_gpu
+from gpulet.system.memo import Memo
 from gpulet.system.tasks import supervise
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Agent:
         )
         machine = machine_for(settings, state_dir)
         self._inventory: Inventory | None = None
+        self._holders_by_gpu = Memo(holders_by_gpu)
         self._report = NodeReporter(settings, self._on_node)
         self._offering = Offering(
             Situation(machine, Inventory(), settings),
@@ -168,7 +170,7 @@ class Agent:
             now.offers,
             health=self._health.health,
             missing=self._health.missing,
-            held=now.held,
+            holders=self._holders_by_gpu(now.held),
             usage=self._exporter.usage,
             plugins=self._resources(),
             dra_devices=self._dra.devices(),

@@ -57,7 +57,8 @@ class Exporter:
         self._hostname = settings.node_name or socket.gethostname()
         self._allocations, self._idle = Allocations(), IdleClock()
         self._units, self._device_series = Memo(units_of), Memo(self._render_devices)
-        self._gke_series = Memo(gke_series)
+        self._gke_series, self._holder_series = Memo(gke_series), Memo(holder_series)
+        self._readings = Memo(readings_of)
         self._usage: Mapping[str, Usage] = {}
         self._read_at = -math.inf
         self._followed: object = None
@@ -131,8 +132,9 @@ class Exporter:
     def _render_devices(
         self, dcgm: DcgmSeries, units: Sequence[Unit], usage: Mapping[str, Usage]
     ) -> bytes:
-        readings = readings_of(units, usage)
-        return (dcgm.render(readings) + holder_series(units) + self._idle.series(readings)).encode()
+        readings = self._readings(units, usage)
+        holders = self._holder_series(units)
+        return (dcgm.render(readings) + holders + self._idle.series(readings)).encode()
 
     def _current_units(self) -> list[Unit]:
         now = self._snapshot()
@@ -170,7 +172,7 @@ class Exporter:
     async def _read(self, fields: frozenset[str]) -> None:
         usage = await self._monitor.read_usage(fields)
         self._usage, self._read_at = usage, time.monotonic()
-        self._idle.observe(readings_of(self._current_units(), usage), self._read_at)
+        self._idle.observe(self._readings(self._current_units(), usage), self._read_at)
 
 
 def _load_access(path: Path, watch: Callable[[Path], None]) -> Access:

@@ -80,6 +80,8 @@ def _may_belong_to(holding: Holding, uid: str, pod: PodName | None) -> bool:
 
 
 def _covers(holdings: list[Holding], inventory: Inventory, gpu: Gpu, process: Process) -> bool:
+    if any(each.device_id.startswith(gpu.uuid) for each in holdings):
+        return True
     held = locate(holdings, inventory)
     located = {each.holding for each in held}
     if any(h.resource.startswith(VENDOR_PREFIX) and h not in located for h in holdings):

@@ -1,12 +1,12 @@
 """Sums up the agent's state for people and probes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from gpulet import __version__
 from gpulet.model.hardware import Gpu, Inventory
 from gpulet.model.health import GpuHealth
 from gpulet.model.mig import MigStatus
-from gpulet.model.offers import Offer, Plan
+from gpulet.model.offers import Holding, Offer, Plan
 from gpulet.model.status import (
     ConfigStatus,
     DeviceStatus,
@@ -46,6 +46,13 @@ def device_statuses(inventory: Inventory, offers: tuple[Offer, ...]) -> tuple[De
     )
 
 
+def holders_by_gpu(held: Iterable[Held]) -> dict[str, tuple[Holding, ...]]:
+    holders: dict[str, list[Holding]] = {}
+    for each in held:
+        holders.setdefault(each.gpu_uuid, []).append(each.holding)
+    return {uuid: tuple(holdings) for uuid, holdings in holders.items()}
+
+
 def build_status(
     inventory: Inventory,
     plan: Plan,
@@ -53,7 +60,7 @@ def build_status(
     *,
     health: Mapping[str, GpuHealth],
     missing: tuple[str, ...],
-    held: Sequence[Held],
+    holders: Mapping[str, tuple[Holding, ...]],
     usage: Mapping[str, Usage],
     plugins: tuple[ResourceStatus, ...],
     dra_devices: tuple[DeviceStatus, ...],
@@ -71,7 +78,12 @@ def build_status(
 ) -> Status:
     gpus = [
         _gpu_status(
-            gpu, inventory, plan, health.get(gpu.uuid, GpuHealth()), held, usage.get(gpu.uuid)
+            gpu,
+            inventory,
+            plan,
+            health.get(gpu.uuid, GpuHealth()),
+            holders.get(gpu.uuid, ()),
+            usage.get(gpu.uuid),
         )
         for gpu in inventory.gpus
     ]
@@ -117,7 +129,7 @@ def _gpu_status(
     inventory: Inventory,
     plan: Plan,
     health: GpuHealth,
-    held: Sequence[Held],
+    holders: tuple[Holding, ...],
     usage: Usage | None,
 ) -> GpuStatus:
     fault = health.fault.cause if health.fault else None
@@ -138,7 +150,7 @@ def _gpu_status(
         numa_node=gpu.numa_node,
         links=gpu.links,
         health=health,
-        holders=tuple(each.holding for each in held if each.gpu_uuid == gpu.uuid),
+        holders=holders,
         utilization_percent=readings.get("DCGM_FI_DEV_GPU_UTIL"),
         memory_used_bytes=None if used_mib is None else int(used_mib) << 20,
     )
