@@ -12,8 +12,8 @@ from bench.nodes import time_slicing
 from bench.topologies import nvswitch
 from gpulet.model.hardware import MAX_GPUS
 
-# The agent renders a reading once, so a second scrape of it costs little. Prometheus comes about
-# as seldom as the readings do; here both are sped up, and only a first scrape counts.
+# Prometheus comes about as seldom as the readings do. Here both are sped up, and only the first
+# scrape of a reading counts, so that an earlier one cannot have done its work.
 READINGS = {"metrics": {"collectInterval": 100}}
 PAUSE_SECONDS = 0.2
 PATIENCE_SECONDS = 300

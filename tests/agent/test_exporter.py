@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 from gpulet.agent.control import GpuCommand, send_command
 from gpulet.agent.exporter import GRACE_SECONDS, Exporter
@@ -164,7 +165,7 @@ async def test_status_gets_a_live_reading_but_never_a_stale_one_or_a_long_wait(m
     monkeypatch.setattr("gpulet.agent.exporter.LIVE_SECONDS", 0)
     snapshot = Snapshot(Situation(None, inventory(gpu(0), gpu(1)), Settings()), Provision())
     monitor = SlowMonitor()
-    exporter = Exporter(lambda: snapshot, None, monitor)
+    exporter = Exporter(lambda: snapshot, lambda: Mock(gpus=(), driver=None), monitor)
     running = asyncio.create_task(exporter.run())
     fresh, stale = Usage(time.monotonic()), Usage(time.monotonic() - 31 - GRACE_SECONDS)
     monitor.answers.put_nowait({"GPU-0": fresh, "GPU-1": stale})

@@ -107,18 +107,11 @@ class Exporter:
 
     def page(self) -> bytes:
         now, status, usage = self._snapshot(), self._status(), self.usage
-        dcgm = DcgmSeries(
-            self._listed(),
-            now.settings,
-            self._hostname,
-            status.driver.version if status.driver else None,
-            {gpu.uuid: gpu.health.last_xid for gpu in status.gpus if gpu.uuid},
-        )
         moment = time.monotonic()
         ages = {uuid: round(moment - each.taken_at, 3) for uuid, each in usage.items()}
         state = state_series(status, now.inventory, ages)
         state += self._allocations.series([resource.name for resource in status.resources])
-        devices = self._device_series(dcgm, self._current_units(), usage)
+        devices = self._device_page(status, usage)
         return devices + state.encode() + (self.gke_page() if now.settings.gke else b"")
 
     def gke_page(self) -> bytes:
@@ -128,6 +121,16 @@ class Exporter:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._watch_files())
             group.create_task(self._collect())
+
+    def _device_page(self, status: Status, usage: Mapping[str, Usage]) -> bytes:
+        dcgm = DcgmSeries(
+            self._listed(),
+            self._snapshot().settings,
+            self._hostname,
+            status.driver.version if status.driver else None,
+            {gpu.uuid: gpu.health.last_xid for gpu in status.gpus if gpu.uuid},
+        )
+        return self._device_series(dcgm, self._current_units(), usage)
 
     def _render_devices(
         self, dcgm: DcgmSeries, units: Sequence[Unit], usage: Mapping[str, Usage]
@@ -173,6 +176,7 @@ class Exporter:
         usage = await self._monitor.read_usage(fields)
         self._usage, self._read_at = usage, time.monotonic()
         self._idle.observe(self._readings(self._current_units(), usage), self._read_at)
+        self._device_page(self._status(), self.usage)  # So that a scrape finds it rendered.
 
 
 def _load_access(path: Path, watch: Callable[[Path], None]) -> Access:
