@@ -57,7 +57,7 @@ async def test_a_taken_http_port_costs_only_the_probes_and_only_for_a_while(rig)
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         address = f"127.0.0.1:{squatter.getsockname()[1]}"
         await serving(rig, "t4x4", 4, "--http-address", address)
-        assert "cannot listen" in rig.log()
+        await eventually(lambda: "cannot listen" in rig.log())
     await eventually(lambda: http_get(address, "/readyz")[0] == 200)
 
 

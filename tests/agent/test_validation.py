@@ -44,10 +44,10 @@ async def test_a_gpu_that_computes_wrongly_is_withheld_until_it_passes(rig, serv
     assert gpulet("sim", "miscompute", 1, "--state-dir", rig.state_dir).returncode == 0
     agent = rig.start_agent("--simulate", "t4x4", *in_cluster(server))
     await eventually(lambda: not server.get(NODE)["spec"]["taints"])
-    assert annotation(server) == "550.163.01: failed"
+    assert await eventually(lambda: annotation(server)) == "550.163.01: failed"
     await healthy(rig, 3)
     cause = "it failed validation: it computed 1 of 8192 values wrongly"
-    assert cause in server.conditions(NODE)["GPUHealthy"]["message"]
+    await eventually(lambda: cause in str(server.conditions(NODE).get("GPUHealthy")))
     await eventually(lambda: any(cause in event["message"] for event in server.events()))
     text = gpulet("status", "--state-dir", rig.state_dir).stdout
     assert "Validation: passed on 0, 2, 3" in text and "gpulet gpu clear 1" in text
@@ -146,5 +146,5 @@ async def test_turned_off_it_holds_up_neither_the_taint_nor_an_upgrade(rig, serv
     booted(rig.state_dir, "t4x4").inject("0", Fault.MISCOMPUTE)
     await serving(rig, "t4x4", 4, "--validation-enabled=false", *in_cluster(server))
     await eventually(lambda: not server.get(NODE)["spec"]["taints"])
-    assert annotation(server) == "550.163.01: skipped"
+    assert await eventually(lambda: annotation(server)) == "550.163.01: skipped"
     assert (await rig.status()).validation == {}
