@@ -7,7 +7,8 @@ from gpulet.kubelet import rpc
 from gpulet.model.offers import Holding
 from gpulet.policy.resources import DRA_DRIVER
 
-DEADLINE_SECONDS = 1
+# Only a busy kubelet is waited for: a call to one that is away fails at once.
+DEADLINE_SECONDS = 5
 # One reply has the devices of every plugin, each of which may fill gRPC's usual 4 MiB.
 MAX_REPLY_BYTES = 64 << 20
 
