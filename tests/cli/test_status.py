@@ -75,17 +75,16 @@ async def test_status_gives_a_fault_s_remedy_and_the_recent_history(rig):
 
 
 async def test_status_tells_while_health_is_not_being_checked(rig):
-    agent = await serving(rig, "t4x4", 4, "--validation-enabled=false")
-
-    def is_blind_with_no_worker(status):
-        for worker in children_of(agent.pid):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(worker, signal.SIGKILL)
-        return status.problems
-
-    blind = await status_when(rig, is_blind_with_no_worker)
+    path = {"PYTHONPATH": str(rig.folder)}
+    agent = await serving(rig, "t4x4", 4, "--validation-enabled=false", env=path)
+    ends_each_new_worker = rig.folder / "sitecustomize.py"
+    ends_each_new_worker.write_text("import os; os._exit(1)")
+    (worker,) = children_of(agent.pid)
+    os.kill(worker, signal.SIGKILL)
+    blind = await status_when(rig, lambda status: status.problems)
     assert blind.problems[0].startswith("GPU health is not being checked")
     assert len(rig.kubelet.healthy()) == 4
+    ends_each_new_worker.unlink()
     await status_when(rig, lambda status: not status.problems)
 
 
