@@ -11,7 +11,7 @@ from pathlib import Path
 from gpulet.agent.snapshot import Snapshot
 from gpulet.cluster.api import Api, ApiError
 from gpulet.cluster.credentials import has_credentials
-from gpulet.cluster.pod_specs import asked_by_spec
+from gpulet.cluster.pod_specs import asked_by_spec, read_pod
 from gpulet.kubelet.checkpoint import CHECKPOINT, read_checkpoint
 from gpulet.model.cluster import Event, PodName
 from gpulet.model.container import Adjustment, Cut, Supply
@@ -96,12 +96,12 @@ class Finisher:
     async def _tell(self, api: Api, creation: Creation, cuts: tuple[Cut, ...]) -> None:
         """`envFrom` may have set any variable, and is sure to have set only one of the image's."""
         pod, name = creation.pod, creation.name
-        if possible := await asked_by_spec(api, pod, name, cuts, set(creation.container.env)):
-            certain = await asked_by_spec(api, pod, name, cuts, creation.overridden)
-            for cut in possible:
-                doubt = "" if cut in certain else f" ({IN_DOUBT})"
-                message = f"container {name}: {cut.message}{doubt}; {ADVICE}"
-                self._record(Event("GPURequestCut", message, warning=not doubt, pod=pod))
+        found = await read_pod(api, pod)
+        certain = asked_by_spec(found, name, cuts, creation.overridden)
+        for cut in asked_by_spec(found, name, cuts, set(creation.container.env)):
+            doubt = "" if cut in certain else f" ({IN_DOUBT})"
+            message = f"container {name}: {cut.message}{doubt}; {ADVICE}"
+            self._record(Event("GPURequestCut", message, warning=not doubt, pod=pod))
 
     def _held_by(self, pod_uid: str, container: str) -> list[Holding]:
         """The kubelet writes its checkpoint at admission, before it creates any container."""

@@ -38,11 +38,14 @@ class _Pod(msgspec.Struct):
     spec: _Spec
 
 
-async def asked_by_spec(
-    api: Api, pod: PodName, container: str, cuts: tuple[Cut, ...], suspected: set[str]
+async def read_pod(api: Api, pod: PodName) -> _Pod:
+    return decode(await api.send(Request("GET", pod_path(pod))), _Pod)
+
+
+def asked_by_spec(
+    found: _Pod, container: str, cuts: tuple[Cut, ...], suspected: set[str]
 ) -> list[Cut]:
     """No Secret is read, so any `envFrom` is taken to have set the `suspected` variables."""
-    found = decode(await api.send(Request("GET", pod_path(pod))), _Pod)
     spec = found.spec
     asked = {("annotation", key) for key in found.metadata.annotations}
     for each in (*spec.containers, *spec.initContainers, *spec.ephemeralContainers):
