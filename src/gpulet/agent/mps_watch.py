@@ -53,7 +53,8 @@ class MixWatch:
             return
         outdated = set(now.obstacles.outdated)  # Their terms are not those on offer.
         held = (each for each in now.held if each not in outdated)
-        names = pod_names(real_host(now.settings).names_in(POD_LOGS))
+        are_named = all(each.holding.namespace and each.holding.pod for each in now.held)
+        names = {} if are_named else pod_names(real_host(now.settings).names_in(POD_LOGS))
         earlier, self._told = self._told, find_mixes(held, now.offers, claim_configs, names)
         for mix in self._told - earlier:
             log.info("%s: %s", mix.event.pod, mix.event.message)
