@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Gives each lab cgroups of its own, named after the PID of its lab/run. The lab sees them as the
 # root, so the cgroups that its kubelet and runc make meet neither the host's nor another lab's.
+# An added node's cgroups lie inside the lab's in the same way, named after the node.
 
 has_cgroup_v2() {
   [[ -e /sys/fs/cgroup/cgroup.controllers ]]
@@ -85,8 +86,8 @@ remount_cgroup_v2() {
   umount --recursive /sys/fs/cgroup
   mount -t cgroup2 cgroup2 /sys/fs/cgroup
   # The lab's cgroup must hold no process when it passes controllers on.
-  mkdir /sys/fs/cgroup/node
-  echo $$ >/sys/fs/cgroup/node/cgroup.procs
+  mkdir -p /sys/fs/cgroup/system
+  echo $$ >/sys/fs/cgroup/system/cgroup.procs
   read -ra controllers </sys/fs/cgroup/cgroup.controllers
   echo "${controllers[@]/#/+}" >/sys/fs/cgroup/cgroup.subtree_control
 }

@@ -4,7 +4,7 @@
 isolate_files() {
   local folder
   mount -t tmpfs -o mode=755 lab /run
-  mkdir -p "$LAB_DIR"/{logs,pids}
+  mkdir -p "$LAB_DIR"/{logs,nodes,pids}
 
   # Overlays take new files and mount points without the host seeing them.
   for folder in /etc /var/lib; do
@@ -12,6 +12,24 @@ isolate_files() {
     mount -t overlay lab "$folder" -o "lowerdir=$folder" \
       -o "upperdir=$LAB_DIR/overlays$folder/upper,workdir=$LAB_DIR/overlays$folder/work"
   done
+  mount_node_folders
+}
+
+# An added node shares the first node's /etc and /var/lib, but for the folders of
+# mount_node_folders. Its /run is new, and holds only the lab's folder.
+isolate_added_node_files() {
+  (
+    cd "$first_node_dir" || exit
+    mount -t tmpfs -o mode=755 lab /run
+    mount --mkdir --no-canonicalize --rbind . "$first_node_dir"
+  )
+  mkdir -p "$LAB_DIR"/{logs,pids}
+  mount -t tmpfs -o mode=755 lab "$first_node_dir/cni/net.d"
+  mount_node_folders
+}
+
+mount_node_folders() {
+  local folder
   for folder in /etc/{cdi,containerd,nvidia-container-runtime} /var/log \
     /var/lib/{cni,containerd,containers,etcd,gpulet,kubelet}; do
     mount --mkdir -t tmpfs -o mode=755 lab "$folder"
@@ -45,4 +63,6 @@ isolate_network() {
   ip address add "$LAB_NODE_IP" dev lo
   # With no kube-proxy, the node itself answers at the address of the `kubernetes` Service.
   ip address add "$LAB_API_IP" dev lo
+  # It routes between the added nodes. The setting belongs to the lab's network namespace.
+  echo 1 >/proc/sys/net/ipv4/ip_forward
 }

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from .harness import Agent, Cluster, fresh_state_dir
+from .harness import Agent, Cluster, added_nodes, fresh_state_dir
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,6 +20,13 @@ def _require_lab():
 def cluster():
     with Cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def add_nodes():
+    """Adds that many nodes to the cluster, until the end of the test."""
+    with ExitStack() as stack:
+        yield lambda count: stack.enter_context(added_nodes(count))
 
 
 @pytest.fixture

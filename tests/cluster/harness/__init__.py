@@ -3,6 +3,7 @@
 from .agent import Agent, fresh_state_dir
 from .cluster import Cluster, GpuCounts
 from .commands import kubectl, run
+from .node import Node, added_nodes
 from .pod import Pod
 from .runtime import GPULET_RUNTIME, toolkit_config, wrapped_containerd
 from .waiting import wait_until
@@ -13,7 +14,9 @@ __all__ = [
     "Agent",
     "Cluster",
     "GpuCounts",
+    "Node",
     "Pod",
+    "added_nodes",
     "fresh_state_dir",
     "kubectl",
     "run",
