@@ -5,8 +5,6 @@ podAnnotations:
   openshift.io/required-scc: privileged
 podSecurityContext:
   seLinuxOptions: {type: spc_t, level: s0}
-selinux:
-  labelStateDir: true
 runtimeClass:
   # The default runtime since OpenShift 4.18. Before that, use runc.
   handler: crun

@@ -19,6 +19,7 @@ from gpulet.mps.process import Process, find_process
 from gpulet.mps.shm import enter_shm, has_shm, prepare_shm
 from gpulet.mps.tools import Tools
 from gpulet.system.files import make_folder, read_if_present, write_file
+from gpulet.system.selinux import label_for_containers
 from gpulet.system.sockets import MAX_PATH_BYTES
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 START_SECONDS = 10
 QUIT_SECONDS = 3
 MAX_LOG_BYTES = 4 << 20
-CONTAINER_FILE_LABEL = b"system_u:object_r:container_file_t:s0"
 
 
 class Spec(Value, frozen=True):
@@ -130,6 +130,11 @@ class Daemon:
                 log.warning("%s may still be in exclusive mode (%s); %s", uuid, error, remedy)
         self.spec.withdraw()
 
+    def label_folders(self) -> None:
+        """Under SELinux, opens to containers the two folders that clients have mounted."""
+        label_for_containers(Path(self.control.pipe_dir))
+        label_for_containers(Path(self.spec.root, "shm"))
+
     def trim_log(self) -> None:
         """Every question adds lines to it, and the folder is usually in memory."""
         with contextlib.suppress(OSError):
@@ -152,8 +157,7 @@ class Daemon:
         make_folder(pipe_dir)
         make_folder(self._log_file.parent)
         prepare_shm(Path(self.spec.root, "shm"))
-        if os.path.exists("/sys/fs/selinux/enforce"):
-            os.setxattr(pipe_dir, "security.selinux", CONTAINER_FILE_LABEL)
+        self.label_folders()
 
     def _spawn(self) -> int:
         shm = Path(self.spec.root, "shm")

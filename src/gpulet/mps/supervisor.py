@@ -59,6 +59,7 @@ class Supervisor:
         self._plan_notice, self._driver_notice = Notice(log), Notice(log)
         for resource, daemon in self._daemons.items():
             if daemon.is_running():
+                daemon.label_folders()
                 log.info("%s: took over the daemon of an earlier run", resource)
 
     def reconcile(self, now: float) -> None:
