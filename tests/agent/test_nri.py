@@ -140,6 +140,75 @@ async def test_plugin_starts_even_if_the_kubelet_came_and_went_between_two_looks
         task.cancel()
 
 
+@pytest.fixture
+async def containers(rig, runtime):
+    """The plugin alone, for a resource whose state the test sets."""
+    now = SimpleNamespace(settings=Settings(host_root=str(rig.folder)))
+    sockets = KubeletSockets(rig.kubelet.socket, rig.kubelet.pod_resources_socket)
+    resources = []
+    containers = Containers(lambda: now, lambda: tuple(resources), sockets, print)
+
+    def set_state(state):
+        resources[:] = [ResourceStatus("nvidia.com/gpu", 4, 4, state, None, 0)]
+        containers.look_again()
+
+    containers.set_state = set_state
+    task = asyncio.create_task(containers.run())
+    yield containers
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+async def test_plugin_is_settled_only_once_no_container_can_pass_it(runtime, containers):
+    assert containers.is_settled, "a node with no GPU has nothing to wait for"
+    containers.set_state(PluginState.WAITING)
+    await eventually(lambda: containers.state)
+    assert not containers.is_settled
+
+    containers.set_state(PluginState.REGISTERED)
+    connection = await runtime.configure()
+    assert not containers.is_settled
+
+    await connection.call("Synchronize", b"")
+    assert containers.is_settled and containers.is_active
+
+
+async def test_plugin_that_cannot_connect_is_settled_too(runtime, containers):
+    runtime.stop()
+    containers.set_state(PluginState.REGISTERED)
+
+    await eventually(lambda: containers.is_settled)
+
+
+async def test_synchronize_that_keeps_timing_out_is_named_and_retried_ever_later(
+    runtime, containers, monkeypatch
+):
+    pauses, sleep = [], asyncio.sleep
+
+    async def note_and_skip_long_pauses(seconds):
+        pauses.extend([seconds] if seconds > 1 else [])
+        await sleep(min(seconds, 0.01))
+
+    monkeypatch.setattr(asyncio, "sleep", note_and_skip_long_pauses)
+    monkeypatch.setattr("gpulet.agent.containers.CHECK_SECONDS", 0.01)
+    runtime.identity.request_timeout = 30_000
+    containers.set_state(PluginState.REGISTERED)
+    pods = api.SynchronizeRequest(pods=[api.PodSandbox(uid=str(n)) for n in range(3)])
+    for attempt in range(8):
+        connection = await runtime.configure()
+        await connection.call("Synchronize", pods.SerializeToString())
+        assert containers.is_active == (attempt == 0)
+        connection.wire.close()  # As a runtime does that finds the answer late.
+
+    connection = await runtime.accept()
+    assert pauses == [2, 4, 8, 16, 32, 64, 64]
+    assert "allows 30 s for Synchronize, in which it sends its 3 pods" in containers.problem
+    assert "plugin_request_timeout" in containers.problem
+
+    await connection.create(api.CreateContainerRequest())
+    assert containers.is_active and containers.problem is None
+
+
 async def test_status_says_that_there_is_no_socket(rig):
     await serving(rig, "t4x4", 4)
 

@@ -24,15 +24,22 @@ from gpulet.runtime.nri.wire import (
 log = logging.getLogger(__name__)
 
 NAME = "gpulet"
-# Plugins run in this order. A late one also sees the requests that earlier ones add.
-INDEX = "95"
+# Plugins run in this order, and a late one sees what earlier ones did. The first release of gpulet
+# is 95: during an upgrade both are connected, and this one must be able to correct that one.
+INDEX = "96"
 CREATE_CONTAINER_EVENT = 1 << 3
 # The runtime takes plugins one at a time, and may spend 5 s on another.
 HANDSHAKE_SECONDS = 15
+DEFAULT_REQUEST_TIMEOUT_SECONDS = 2.0
+PROOF_MARGIN_SECONDS = 1.0
 
 
 class Disconnected(Exception):
     """The message says why."""
+
+
+class SynchronizeFailed(Disconnected):
+    """The runtime configured the plugin, but gave up before it had taken the plugin into use."""
 
 
 class Creation(NamedTuple):
@@ -53,32 +60,66 @@ class Owner(Protocol):
     def device_number(self, host_path: str) -> int | None: ...
 
 
-async def serve(socket: str, owner: Owner, on_connected: Callable[[str], None]) -> None:
-    """Ends only by raising `Disconnected`, or by being cancelled."""
+async def serve(
+    socket: str, owner: Owner, on_connected: Callable[[str], None], *, await_proof: bool = False
+) -> None:
+    """Ends only by raising `Disconnected`, or by being cancelled.
+
+    `on_connected` is called when Synchronize is answered. The runtime never says whether that
+    answer came in time, so `await_proof` delays the call until the runtime has kept the plugin.
+    """
+    session = None
     try:
         async with asyncio.timeout(HANDSHAKE_SECONDS) as handshake:
             wire = Wire(*await asyncio.open_unix_connection(socket))
-
-            def on_synchronized(runtime: str) -> None:
-                handshake.reschedule(None)
-                on_connected(runtime)
-
+            session = _Session(wire, owner, handshake, on_connected, await_proof)
             try:
-                await _Session(wire, owner, on_synchronized).run()
+                await session.run()
             finally:
-                wire.close()
-    except TimeoutError:
-        raise Disconnected("the runtime did not answer the registration") from None
-    except EOFError:
-        raise Disconnected("the runtime hung up") from None
-    except (OSError, ProtocolError, DecodeError) as error:
-        raise Disconnected(getattr(error, "strerror", None) or str(error)) from error
+                session.close()
+    except (OSError, EOFError, ProtocolError, DecodeError) as error:
+        is_dropped = isinstance(error, TimeoutError | EOFError | ConnectionError)
+        if is_dropped and session and session.is_synchronizing:
+            raise SynchronizeFailed(session.describe_synchronize()) from error
+        raise Disconnected(_reason(error)) from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "the runtime did not answer the registration"
+    if isinstance(error, EOFError):
+        return "the runtime hung up"
+    return getattr(error, "strerror", None) or str(error)
 
 
 class _Session:
-    def __init__(self, wire: Wire, owner: Owner, on_synchronized: Callable[[str], None]) -> None:
-        self._wire, self._owner, self._on_synchronized = wire, owner, on_synchronized
+    def __init__(
+        self,
+        wire: Wire,
+        owner: Owner,
+        handshake: asyncio.Timeout,
+        on_connected: Callable[[str], None],
+        await_proof: bool,
+    ) -> None:
+        self.is_synchronizing = False
+        self._wire, self._owner, self._handshake = wire, owner, handshake
+        self._on_connected, self._await_proof = on_connected, await_proof
         self._runtime = ""
+        self._request_timeout_seconds = DEFAULT_REQUEST_TIMEOUT_SECONDS
+        self._pod_count = 0
+        self._proof_timer: asyncio.TimerHandle | None = None
+
+    def describe_synchronize(self) -> str:
+        pods = f"{self._pod_count} pods" if self._pod_count else "pods"
+        return (
+            f"{self._runtime} allows {self._request_timeout_seconds:g} s for Synchronize, in which "
+            f"it sends its {pods} and all their containers"
+        )
+
+    def close(self) -> None:
+        if self._proof_timer:
+            self._proof_timer.cancel()
+        self._wire.close()
 
     async def run(self) -> None:
         plugin = api.RegisterPluginRequest(plugin_name=NAME, plugin_idx=INDEX)
@@ -113,17 +154,32 @@ class _Session:
     def _configure(self, payload: bytes) -> bytes:
         request = api.ConfigureRequest.FromString(payload)
         self._runtime = f"{request.runtime_name} {request.runtime_version}"
+        if request.request_timeout > 0:
+            self._request_timeout_seconds = request.request_timeout / 1000
+        self.is_synchronizing = True
         return api.ConfigureResponse(events=CREATE_CONTAINER_EVENT).SerializeToString()
 
     def _synchronize(self, payload: bytes) -> bytes:
         request = api.SynchronizeRequest.FromString(payload)
         for pod in request.pods:
             self._owner.on_pod(pod.uid, PodName(pod.namespace, pod.name))
+        self._pod_count += len(request.pods)
         if not request.more:
-            self._on_synchronized(self._runtime)
+            self._handshake.reschedule(None)
+            # A runtime that found the answer late has hung up by then.
+            delay = self._request_timeout_seconds + PROOF_MARGIN_SECONDS
+            self._proof_timer = asyncio.get_running_loop().call_later(delay, self._on_kept)
+            if not self._await_proof:
+                self._on_connected(self._runtime)
         return api.SynchronizeResponse(more=request.more).SerializeToString()
 
+    def _on_kept(self) -> None:
+        if self.is_synchronizing and self._await_proof:
+            self._on_connected(self._runtime)
+        self.is_synchronizing = False
+
     def _create_container(self, payload: bytes) -> bytes:
+        self._on_kept()
         request = api.CreateContainerRequest.FromString(payload)
         pod, container = request.pod, request.container
         name = PodName(pod.namespace, pod.name)

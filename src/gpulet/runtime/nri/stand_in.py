@@ -35,6 +35,7 @@ class StandInRuntime:
         self._socket = socket
         self._server: asyncio.Server | None = None
         self._wires: list[Wire] = []
+        self.identity = api.ConfigureRequest(runtime_name="stand-in", runtime_version="1")
         self.waiting = asyncio.Queue[Wire]()
 
     async def start(self) -> None:
@@ -50,14 +51,19 @@ class StandInRuntime:
             if closable:
                 closable.close()
 
-    async def accept(self, batches: Iterable[api.SynchronizeRequest] = ()) -> Connection:
-        """Takes the next plugin through its handshake. `batches` come before the last one."""
+    async def configure(self) -> Connection:
+        """Takes the next plugin through its handshake, up to Synchronize."""
         async with asyncio.timeout(DEADLINE_SECONDS):
             connection = Connection(await self.waiting.get())
             registration = await connection.wire.receive()
             await connection.wire.send(Frame(TO_RUNTIME, registration.stream, RESPONSE, b""))
-            runtime = api.ConfigureRequest(runtime_name="stand-in", runtime_version="1")
-            await connection.call("Configure", runtime.SerializeToString())
+            await connection.call("Configure", self.identity.SerializeToString())
+            return connection
+
+    async def accept(self, batches: Iterable[api.SynchronizeRequest] = ()) -> Connection:
+        """Takes the next plugin through its whole handshake. `batches` come before the last one."""
+        connection = await self.configure()
+        async with asyncio.timeout(DEADLINE_SECONDS):
             for batch in (*batches, api.SynchronizeRequest()):
                 answer = await connection.call("Synchronize", batch.SerializeToString())
                 if api.SynchronizeResponse.FromString(answer).more != batch.more:
