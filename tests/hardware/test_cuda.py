@@ -1,6 +1,7 @@
 """Validation's child against a real shared library, loaded with ctypes."""
 
 import asyncio
+import ctypes
 import os
 import platform
 import shutil
@@ -11,13 +12,16 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from gpulet.hardware.cuda import kernel
+from gpulet.hardware.cuda.calls import validate
 from gpulet.hardware.cuda.client import Checker, memory_obstacle
 from gpulet.hardware.machine import Machine, Root
 from gpulet.model.hardware import Driver, DriverFiles, Platform
 from gpulet.model.validation import Outcome
+from gpulet.sim.cuda import SimulatedCuda
 from gpulet.sim.elf import shared_library
 from gpulet.sim.node import write_tree
-from tests.support import children_of, eventually, is_running
+from tests.support import booted, children_of, eventually, is_running
 
 MACHINE = Machine(Root("/", "/"))
 COMPILER = "libnvidia-ptxjitcompiler.so.1"
@@ -69,6 +73,53 @@ async def test_a_driver_that_lacks_something_is_skipped(driver, libcuda, why):
     path = Path(driver.files.libraries[COMPILER]).with_name(libcuda)
     (found,) = await check(replace(driver, files=DriverFiles({"libcuda.so.1": str(path)})), "sound")
     assert found.outcome is Outcome.SKIPPED and why in found.why
+
+
+@pytest.fixture(params=["simulator", "stub"])
+def run_check(request, tmp_path, monkeypatch):
+    """Runs the check in this process, so that a test can change the kernel."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    if request.param == "simulator":
+        root = booted(tmp_path, "t4x4").root
+        return lambda: validate(SimulatedCuda, [f"{root}/{COMPILER}", f"{root}/libcuda.so.1"])
+    libraries = request.getfixturevalue("driver").files.libraries
+    fresh = shutil.copy(libraries["libcuda.so.1"], tmp_path)
+    # The compiler's SONAME stays loaded here, but not in the children that other tests start.
+    return lambda: validate(ctypes.CDLL, [libraries[COMPILER], fresh])
+
+
+def test_the_kernel_computes_what_the_check_expects(run_check):
+    assert run_check().outcome is Outcome.PASSED
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("3.0, 1.0", "3.0, 2.0"),
+        (str(kernel.MULTIPLIER), str(kernel.MULTIPLIER + 2)),
+        ("%ctaid.x", "%tid.x"),
+        ("%mixed, %mixed, %line", "%mixed, %mixed, %i"),
+        ("%offset, %i, 4", "%offset, %i, 8"),
+        ("%offset, %i, 4", "%offset, %i, 2"),
+        ("st.global.u32 [%words], %mixed;", ""),
+        (".entry check", ".entry other"),
+    ],
+)
+def test_a_wrong_kernel_fails(run_check, monkeypatch, right, wrong):
+    monkeypatch.setattr(kernel, "PTX", kernel.PTX.replace(right.encode(), wrong.encode()))
+    assert run_check().outcome is Outcome.FAILED
+
+
+def test_a_wrong_expectation_fails(run_check, monkeypatch):
+    right = kernel.expected
+    monkeypatch.setattr(kernel, "expected", lambda seed: right(seed + 1))
+    assert run_check().outcome is Outcome.FAILED
+
+
+def test_a_kernel_that_does_not_compile_is_no_fault_of_the_gpu(run_check, monkeypatch):
+    monkeypatch.setattr(kernel, "PTX", kernel.PTX.replace(b"xor.b32", b"xor.b33"))
+    found = run_check()
+    assert found.outcome is Outcome.SKIPPED and "cannot compile" in found.why
 
 
 async def test_hangs_end_at_the_deadline_and_leave_no_process(driver):

@@ -9,24 +9,43 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from gpulet.hardware.cuda import kernel
+from gpulet.hardware.cuda.constants import ComputeMode, DeviceAttribute, Result
 from gpulet.model.validation import Outcome, Validation
 
-COMPUTE_MODE_ATTRIBUTE = 20
-PROHIBITED_MODE = 2
-# ECC_UNCORRECTABLE, NVLINK_UNCORRECTABLE, CONTAINED.
-HARDWARE_ERRORS = {214, 220, 226}
+HARDWARE_ERRORS = {Result.ECC_UNCORRECTABLE, Result.NVLINK_UNCORRECTABLE, Result.CONTAINED}
 # These say nothing about the GPU.
 OBSTACLES = {
     code: obstacle
     for obstacle, codes in {
-        "there is too little free memory": (2,),
-        "the GPU is busy": (46, 216),
+        "there is too little free memory": (Result.OUT_OF_MEMORY,),
+        "the GPU is busy": (Result.DEVICE_UNAVAILABLE, Result.CONTEXT_ALREADY_IN_USE),
         # A GPU that is lost is the health checks' to judge, which also see it return.
-        "CUDA does not see it": (100, 101),
-        "its vGPU has no licence yet": (102,),
-        "the driver cannot compile the kernel": (209, 218, 221, 222, 223),
-        "CUDA cannot work in the agent's process": (3, 34, 302, 303, 304, 800, 801, 803, 804, 805),
-        "the NVLink fabric or confidential computing is not ready": (802,),
+        "CUDA does not see it": (Result.NO_DEVICE, Result.INVALID_DEVICE),
+        "its vGPU has no licence yet": (Result.DEVICE_NOT_LICENSED,),
+        "the driver cannot compile the kernel": (
+            Result.NO_BINARY_FOR_GPU,
+            Result.INVALID_PTX,
+            Result.JIT_COMPILER_NOT_FOUND,
+            Result.UNSUPPORTED_PTX_VERSION,
+            Result.JIT_COMPILATION_DISABLED,
+        ),
+        "CUDA cannot work in the agent's process": (
+            Result.NOT_INITIALIZED,
+            Result.STUB_LIBRARY,
+            Result.CALL_REQUIRES_NEWER_DRIVER,
+            Result.SHARED_OBJECT_SYMBOL_NOT_FOUND,
+            Result.SHARED_OBJECT_INIT_FAILED,
+            Result.OPERATING_SYSTEM,
+            Result.NOT_PERMITTED,
+            Result.NOT_SUPPORTED,
+            Result.SYSTEM_DRIVER_MISMATCH,
+            Result.COMPAT_NOT_SUPPORTED_ON_DEVICE,
+            Result.MPS_CONNECTION_FAILED,
+        ),
+        "the NVLink fabric or confidential computing is not ready": (
+            Result.SYSTEM_NOT_READY,
+            Result.FABRIC_NOT_READY,
+        ),
     }.items()
     for code in codes
 }
@@ -86,9 +105,9 @@ def _enter_context(cuda: _Cuda) -> None:
     device, mode, context = c_int(), c_int(), c_void_p()
     cuda("cuInit", c_uint(0))
     cuda("cuDeviceGet", byref(device), c_int(0))
-    cuda("cuDeviceGetAttribute", byref(mode), c_int(COMPUTE_MODE_ATTRIBUTE), device)
+    cuda("cuDeviceGetAttribute", byref(mode), c_int(DeviceAttribute.COMPUTE_MODE), device)
     if mode.value:  # In an exclusive mode, this context would lock a pod out.
-        name = "prohibited" if mode.value == PROHIBITED_MODE else "exclusive"
+        name = "prohibited" if mode.value == ComputeMode.PROHIBITED else "exclusive"
         raise _skipped(f"its compute mode is {name}")
     cuda("cuDevicePrimaryCtxRetain", byref(context), device)
     cuda("cuCtxSetCurrent", context)
