@@ -34,6 +34,7 @@ from gpulet.sim.state import (
 )
 from gpulet.sim.tree import Node, Symlink, Tree, node_tree
 from gpulet.system.files import make_folder, replacing, write_file, write_link
+from gpulet.system.selinux import label_for_containers
 
 OUTLAST_RESET = (Fault.LOST, Fault.MISCOMPUTE)
 
@@ -65,6 +66,7 @@ class SimulatedNode:
                 mig = initial_states(profile)
                 fresh = NodeState(1, profile, profile.driver, profile.driver.version, mig=mig)
                 self._save(earlier, self._booted(fresh))
+        label_for_containers(self.root)
 
     def state(self) -> NodeState:
         try:
