@@ -1,0 +1,1 @@
+../images/load-libraries.c
