@@ -137,7 +137,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
-    REQUIRE(device == DEVICE && !is("exclusive"));
+    REQUIRE(device == DEVICE && !is("prohibited"));
     *context = CONTEXT;
     return is("full") ? OUT_OF_MEMORY : 0;
 }

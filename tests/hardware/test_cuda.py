@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -81,11 +82,10 @@ def run_check(request, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     if request.param == "simulator":
         root = booted(tmp_path, "t4x4").root
-        return lambda: validate(SimulatedCuda, [f"{root}/{COMPILER}", f"{root}/libcuda.so.1"])
+        return partial(validate, SimulatedCuda, [f"{root}/{COMPILER}", f"{root}/libcuda.so.1"])
     libraries = request.getfixturevalue("driver").files.libraries
     fresh = shutil.copy(libraries["libcuda.so.1"], tmp_path)
-    # The compiler's SONAME stays loaded here, but not in the children that other tests start.
-    return lambda: validate(ctypes.CDLL, [libraries[COMPILER], fresh])
+    return partial(validate, ctypes.CDLL, [libraries[COMPILER], fresh])
 
 
 def test_the_kernel_computes_what_the_check_expects(run_check):
@@ -108,6 +108,13 @@ def test_the_kernel_computes_what_the_check_expects(run_check):
 def test_a_wrong_kernel_fails(run_check, monkeypatch, right, wrong):
     monkeypatch.setattr(kernel, "PTX", kernel.PTX.replace(right.encode(), wrong.encode()))
     assert run_check().outcome is Outcome.FAILED
+
+
+@pytest.mark.parametrize("run_check", ["stub"], indirect=True)
+@pytest.mark.parametrize(("mode", "outcome"), [("exclusive", "passed"), ("prohibited", "skipped")])
+def test_a_pod_checks_its_own_gpu_in_exclusive_mode_too(run_check, monkeypatch, mode, outcome):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mode)
+    assert run_check(is_allocated=True).outcome == outcome
 
 
 def test_a_wrong_expectation_fails(run_check, monkeypatch):

@@ -111,9 +111,9 @@ class Kernel:
 
     def _add(self, words: list[str]) -> None:
         match words:
-            case [".reg", ".u32" | ".u64" | ".f32" as type_, *registers]:
-                self._types |= dict.fromkeys(registers, type_[1:])
-                self._types |= {f"[{name}]": f"[{type_[1:]}]" for name in registers}
+            case [".reg", ".u32" | ".u64" | ".f32" as declared, *registers]:
+                self._types |= dict.fromkeys(registers, declared[1:])
+                self._types |= {f"[{name}]": f"[{declared[1:]}]" for name in registers}
             case [name, *operands] if name in SIGNATURES and len(operands) == len(SIGNATURES[name]):
                 for position, type_ in enumerate(SIGNATURES[name]):
                     operand = operands[position]

@@ -29,7 +29,7 @@ OBSTACLES = {
             Result.UNSUPPORTED_PTX_VERSION,
             Result.JIT_COMPILATION_DISABLED,
         ),
-        "CUDA cannot work in the agent's process": (
+        "CUDA cannot work in this process": (
             Result.NOT_INITIALIZED,
             Result.STUB_LIBRARY,
             Result.CALL_REQUIRES_NEWER_DRIVER,
@@ -56,11 +56,16 @@ class Ended(Exception):
         self.validation = validation
 
 
-def validate(load: Callable[[str], Any], libraries: Sequence[str]) -> Validation:
-    """Checks the one visible device, and leaves the cleaning up to the process's exit."""
+def validate(
+    load: Callable[[str], Any], libraries: Sequence[str], *, is_allocated: bool = False
+) -> Validation:
+    """Checks the one visible device, and leaves the cleaning up to the process's exit.
+
+    `is_allocated` says that the device was allocated to this process's own pod.
+    """
     try:
         cuda = _Cuda(load, libraries)
-        _enter_context(cuda)
+        _enter_context(cuda, is_allocated)
         seed = int.from_bytes(os.urandom(4))
         words = _run_kernel(cuda, seed)
     except Ended as end:
@@ -101,14 +106,15 @@ class _Cuda:
         return name.value.decode(errors="replace") if name.value else f"error {code}"
 
 
-def _enter_context(cuda: _Cuda) -> None:
+def _enter_context(cuda: _Cuda, is_allocated: bool) -> None:
     device, mode, context = c_int(), c_int(), c_void_p()
     cuda("cuInit", c_uint(0))
     cuda("cuDeviceGet", byref(device), c_int(0))
     cuda("cuDeviceGetAttribute", byref(mode), c_int(DeviceAttribute.COMPUTE_MODE), device)
-    if mode.value:  # In an exclusive mode, this context would lock a pod out.
-        name = "prohibited" if mode.value == ComputeMode.PROHIBITED else "exclusive"
-        raise _skipped(f"its compute mode is {name}")
+    if mode.value == ComputeMode.PROHIBITED:
+        raise _skipped("its compute mode is prohibited")
+    if mode.value != ComputeMode.DEFAULT and not is_allocated:  # This would lock a pod out.
+        raise _skipped("its compute mode is exclusive")
     cuda("cuDevicePrimaryCtxRetain", byref(context), device)
     cuda("cuCtxSetCurrent", context)
 
