@@ -21,7 +21,7 @@ from gpulet.hardware.nvidia_smi import run_nvidia_smi
 from gpulet.hardware.nvml.client import NvmlError, WorkerLost, Workers
 from gpulet.hardware.nvml.messages import Change, News, Open, Opened
 from gpulet.hardware.pci import Bus, BusScan
-from gpulet.hardware.survey import Findings, NewCulprit, Survey, Timing
+from gpulet.hardware.survey import Findings, NewCulprit, StillStarting, Survey, Timing
 from gpulet.model.hardware import Inventory, XidEvent
 from gpulet.model.health import Observation, Signals
 from gpulet.model.usage import Usage
@@ -58,6 +58,7 @@ class Monitor(Controls):
         self._inventory = Inventory()
         self._blind_since: float | None = None
         self._blindness = Notice(log)
+        self._is_starting = False
         self._polling = asyncio.Lock()
         self._releases = 0
         self._has_new_xid = False
@@ -71,6 +72,11 @@ class Monitor(Controls):
     @property
     def inventory(self) -> Inventory:
         return self._inventory
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the last observation's only problem is that NVML has yet to finish starting."""
+        return self._is_starting
 
     def move_to(self, machine: Machine) -> None:
         """Looks for the driver elsewhere from the next poll on."""
@@ -191,6 +197,7 @@ class Monitor(Controls):
         """Also whether every GPU had its turn. A bad one is told of without waiting for that."""
         started, is_whole = time.monotonic(), True
         signals: dict[str, Signals] = {}
+        is_starting = False
         try:
             self._inventory, signals = await self._poll()
             self._blind_since = None
@@ -202,6 +209,8 @@ class Monitor(Controls):
         except WorkerLost as loss:
             self._blind_since = self._blind_since or started
             self._inventory = self._without_nvml(loss, time.monotonic() - self._blind_since)
+            is_starting = isinstance(loss, StillStarting)
+        self._is_starting = is_starting
         gpus, unreachable = self._inventory.gpus, self._inventory.unreachable
         errors = self._survey.errors
         observation = Observation(
@@ -276,10 +285,14 @@ class Monitor(Controls):
 
     def _without_nvml(self, loss: WorkerLost, blind_seconds: float) -> Inventory:
         """GPUs that worked are not blamed for the monitor's trouble, unless it lasts."""
-        problem = f"{loss}; check `nvidia-smi` on the host, or reboot"
+        problem, next_step = f"{loss}; check `nvidia-smi` on the host", "starting a new NVML worker"
+        if isinstance(loss, StillStarting):
+            problem, next_step = f"{problem}, and turn persistence mode on", "waiting for it"
+        else:
+            problem += ", or reboot"
         if not self._inventory.gpus or blind_seconds > self._timing.blind_limit:
             return self._without_driver(problem)
-        self._blindness.report(f"{loss}; starting a new NVML worker")
+        self._blindness.report(f"{loss}; {next_step}")
         if blind_seconds < self._timing.poll:
             return self._inventory  # A worker that was killed once is simply replaced.
         return replace(self._inventory, blindness=f"GPU health is not being checked: {problem}")

@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpulet.hardware.machine import DriverUnavailable
-from gpulet.hardware.nvml.client import Answer, NvmlError, Worker, WorkerHung, WorkerLost, Workers
+from gpulet.hardware.nvml.client import (
+    Answer,
+    NvmlError,
+    Worker,
+    WorkerHung,
+    WorkerLost,
+    Workers,
+    reply_in,
+)
 from gpulet.hardware.nvml.messages import (
     Change,
     Changed,
@@ -43,8 +51,10 @@ class Timing:
     poll: float = 3
     thorough: float = 60
     """How long the slow signals, and files that show no sign of change, go unread."""
-    # Without persistence mode, initialising NVML boots every GPU.
     open_deadline: float = 60
+    """After this long, a start of NVML is reported as a problem, but it is still waited for."""
+    open_limit: float = 600
+    """After this long it is begun again in a new worker, which is given twice as long."""
     head_start: float = 0.25
     """How long one GPU is probed alone. After that, all the rest are probed at once."""
     gpu_deadline: float = 6
@@ -71,12 +81,19 @@ class NewCulprit(Exception):
     """A GPU has just stopped answering. The next survey goes past it."""
 
 
+class StillStarting(WorkerLost):
+    """NVML is slow to start: without persistence mode, it boots every GPU. The wait goes on."""
+
+
 class Survey:
     def __init__(self, workers: Workers, timing: Timing) -> None:
         self._workers = workers
         self._timing = timing
         self._worker: Worker | None = None
         self._system: Opened | None = None
+        self._opening: tuple[Answer, float] | None = None
+        """The worker's call that starts NVML, while it is under way, and when it began."""
+        self._open_limit = timing.open_limit
         self._answered: set[int] = set()
         self._never_overlap = False
         self._answer_times: dict[int, float] = {}
@@ -122,7 +139,7 @@ class Survey:
                 self.let_go()  # The GPU has answered a scout, so it is this worker that is stuck.
         if self._worker is None or not self._worker.usable:
             self._worker, self._system, self._answered = self._workers.start(), None, set()
-            self._measurable = set()
+            self._measurable, self._opening = set(), None
         self._system = self._system or await self._open(self._worker, library)
         described: dict[int, Described] = {}
         skipped, turns = dict(self.quarantined), self._turns(self._system.gpu_count)
@@ -176,15 +193,19 @@ class Survey:
         return sorted(indexes, key=lambda index: -self._answer_times.get(index, 0))
 
     async def _open(self, worker: Worker, library: Open) -> Opened:
+        """After `StillStarting`, the next survey waits for the same call."""
+        answer, began = self._opening = self._opening or (worker.send(library), time.monotonic())
         try:
-            system = await worker.ask(library, Opened, self._timing.open_deadline)
-        except NvmlError as error:
-            raise _unavailable(error) from error
-        if system.gpu_count == 0:
-            raise DriverUnavailable("the driver finds no GPU; look for NVRM lines in `dmesg`")
-        if system.gpu_count > MAX_GPUS:
-            raise DriverUnavailable(f"{system.gpu_count} GPUs are over the limit of {MAX_GPUS}")
-        return system
+            await worker.wait_for_one([answer], self._timing.open_deadline)
+        except WorkerHung as hang:
+            if time.monotonic() - began < self._open_limit:
+                late = f"NVML is still starting after more than {self._timing.open_deadline:g} s"
+                raise StillStarting(late) from hang
+            worker.abandon()
+            limit, self._open_limit = self._open_limit, 2 * self._open_limit
+            raise WorkerHung(f"NVML did not start in {limit:g} s") from hang
+        self._opening = None
+        return _system_in(answer)
 
     async def _begin(self, worker: Worker, turns: list[int]) -> dict[int, Answer]:
         """Probes the first GPU, and if that is slow all the others, so that hangs share a wait."""
@@ -241,26 +262,46 @@ class Survey:
             raise NewCulprit from loss
 
     async def _retry(self, library: Open, index: int) -> None:
-        pause = self._timing.first_retry
+        pause, start_seconds = self._timing.first_retry, self._timing.gpu_deadline
         while index in self.quarantined:
             await asyncio.sleep(pause)
             pause = min(pause * 2, self._timing.last_retry)
             async with self._scouting:  # Scouts that hung together would break the cap.
                 if self._workers.count_stuck():
                     continue  # The call that hung has not come back, so another would hang too.
+                # A GPU that no process has open boots at the first call, which may be all that was
+                # slow. Each scout waits longer for it, unless the worker's own call still does.
+                if index not in self._hung_calls or self._hung_calls[index].done():
+                    start_seconds = min(2 * start_seconds, self._timing.open_limit)
                 with contextlib.suppress(WorkerLost, DriverUnavailable):
-                    await self._scout(library, index)
+                    await self._scout(library, index, start_seconds)
                     del self.quarantined[index], self._retries[index]
                 await self._workers.exits(self._timing.gpu_deadline)  # Or the next would not start.
 
-    async def _scout(self, library: Open, index: int) -> None:
+    async def _scout(self, library: Open, index: int, start_seconds: float) -> None:
         scout = self._workers.start()
         try:
-            await self._open(scout, library)
+            opening = scout.send(library)
+            await scout.wait_for_one([opening], self._open_limit)
+            _system_in(opening)
             with contextlib.suppress(NvmlError):  # An error is an answer too.
-                await scout.ask(Describe(index, True, ()), Described, self._timing.gpu_deadline)
+                for seconds in (start_seconds, self._timing.gpu_deadline):
+                    await scout.ask(Describe(index, True, ()), Described, seconds)
         finally:
             scout.abandon()
+
+
+def _system_in(answer: Answer) -> Opened:
+    """What the call that starts NVML has answered. Raises `DriverUnavailable`."""
+    try:
+        system = reply_in(answer, Opened)
+    except NvmlError as error:
+        raise _unavailable(error) from error
+    if system.gpu_count == 0:
+        raise DriverUnavailable("the driver finds no GPU; look for NVRM lines in `dmesg`")
+    if system.gpu_count > MAX_GPUS:
+        raise DriverUnavailable(f"{system.gpu_count} GPUs are over the limit of {MAX_GPUS}")
+    return system
 
 
 def _unanswered(probes: dict[int, Answer]) -> dict[int, Answer]:

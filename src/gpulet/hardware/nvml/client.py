@@ -51,6 +51,15 @@ class WorkerHung(WorkerLost):
     """The worker was running, but the call did not return."""
 
 
+def reply_in(answer: Answer, expected: type[R]) -> R:
+    """The reply that has come. Raises `NvmlError` if it is a failure."""
+    reply = answer.result()
+    if isinstance(reply, Failed):
+        raise NvmlError(reply)
+    assert isinstance(reply, expected)
+    return reply
+
+
 class Channel:
     """One of the sockets to a worker."""
 
@@ -97,7 +106,8 @@ class Channel:
         *lines, self._received = (self._received + data).split(b"\n")
         for number, report in map(self._decoder.decode, lines):
             if isinstance(report, News):
-                self._on_news(report)
+                # In a call of its own, so that an exception there loses none of the other lines.
+                self._loop.call_soon(self._on_news, report)
             else:
                 self._waiting.pop(number).set_result(report)
 
@@ -146,11 +156,7 @@ class Worker:
         except WorkerHung:
             self.abandon()
             raise
-        reply = answer.result()
-        if isinstance(reply, Failed):
-            raise NvmlError(reply)
-        assert isinstance(reply, expected)
-        return reply
+        return reply_in(answer, expected)
 
     async def measure(self, request: Measure) -> dict[str, Usage]:
         """Nothing if the worker does not answer, which is for the polls to deal with."""

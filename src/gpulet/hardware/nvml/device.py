@@ -19,7 +19,6 @@ class Device:
         self.uuid = uuid
         self.handle = handle
         self._last: Described | None = None
-        self._wiring = _read_wiring(handle)
         self.mig = MigReader(handle)
 
     def describe(self, index: int, thorough: bool) -> Described:
@@ -48,6 +47,9 @@ class Device:
         handle = self.handle
         pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
         fabric = signals.read_fabric(handle)
+        # Links come up when Fabric Manager starts, which can be long after this worker did.
+        links = signals.link_states(handle)
+        wiring = _read_wiring(handle, links)
         gpu = Gpu(
             index=index,
             uuid=self.uuid,
@@ -55,7 +57,7 @@ class Device:
             minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
             compute_capability=optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
             pci_address=_pci_address(pci) if pci else None,
-            nvswitch_links=self._wiring.nvswitch_links,
+            nvswitch_links=wiring.nvswitch_links,
             clique=signals.clique_of(fabric),
             brand=BRANDS.get(optional(pynvml.nvmlDeviceGetBrand, handle)),
             architecture=ARCHITECTURES.get(optional(pynvml.nvmlDeviceGetArchitecture, handle)),
@@ -65,13 +67,13 @@ class Device:
             pci_device_id=(pci.pciDeviceId or None) if pci else None,
             pci_subsystem_id=(pci.pciSubSystemId or None) if pci else None,
         )
-        return Described(gpu, self._wiring, signals.read_signals(handle, fabric))
+        return Described(gpu, wiring, signals.read_signals(handle, fabric, links))
 
 
-def _read_wiring(handle: Any) -> Wiring:
+def _read_wiring(handle: Any, links: dict[int, int]) -> Wiring:
     nvlinks: collections.Counter[str] = collections.Counter()
     nvswitch_links = 0
-    for link in (link for link, is_up in signals.link_states(handle).items() if is_up):
+    for link in (link for link, is_up in links.items() if is_up):
         remote_type = optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
         if remote_type == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             nvswitch_links += 1

@@ -41,6 +41,14 @@ OUT_OF_REACH = {
     Return.VERSION_MISMATCH,
 }
 
+# Asking the same driver again would give the same answer.
+FINAL_ERRORS = {
+    Return.NOT_SUPPORTED,
+    Return.FUNCTION_NOT_FOUND,
+    Return.INVALID_ARGUMENT,
+    Return.NO_PERMISSION,
+}
+
 # The member of NVML's value union that each value type fills. Every field that gpulet reads is a
 # whole number, so type 0, a double, only means that the driver has left the type unset.
 VALUE_MEMBERS = dict(enumerate(("uiVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")))
@@ -87,6 +95,23 @@ def optional(query: Callable[..., Any], *arguments: object) -> Any:
     except UnicodeDecodeError:
         pass
     return None
+
+
+class Attempt:
+    """Optional calls whose answers are kept, unless one failed for a reason that may pass."""
+
+    def __init__(self) -> None:
+        self.is_final = True
+
+    def optional(self, query: Callable[..., Any], *arguments: object) -> Any:
+        def noting_failure() -> Any:
+            try:
+                return query(*arguments)
+            except pynvml.NVMLError as error:
+                self.is_final &= error.value in FINAL_ERRORS
+                raise
+
+        return optional(noting_failure)
 
 
 def field_values(

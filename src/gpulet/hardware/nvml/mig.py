@@ -6,7 +6,7 @@ import pynvml
 from msgspec.structs import replace
 
 from gpulet.hardware.mig_names import MIB
-from gpulet.hardware.nvml.library import OUT_OF_REACH, error_text, optional
+from gpulet.hardware.nvml.library import OUT_OF_REACH, Attempt, error_text, optional
 from gpulet.hardware.nvml.messages import Return
 from gpulet.hardware.nvml.mig_profiles import read_instances, read_profiles
 from gpulet.hardware.revisions import Remembered
@@ -80,11 +80,13 @@ class MigReader:
     def _read_layout(self, handles: dict[tuple[int, str], Any], memory_bytes: int | None) -> None:
         if handles and not memory_bytes:
             raise Unreadable("the driver does not tell the GPU's memory, which names its profiles")
-        enabled = self._mig.enabled
+        enabled, attempt = self._mig.enabled, Attempt()
         profiles = self._profiles.get(
             (enabled, memory_bytes),
-            lambda: read_profiles(self._handle, memory_bytes) if memory_bytes else (),
+            lambda: read_profiles(attempt, self._handle, memory_bytes) if memory_bytes else (),
         )
+        if not attempt.is_final:
+            self._profiles = Remembered()
         devices = tuple(self._describe(*key, each, profiles) for key, each in handles.items())
         instances = optional(read_instances, self._handle, profiles) if enabled else None
         if handles and self._list().keys() != handles.keys():

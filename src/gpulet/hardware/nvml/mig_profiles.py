@@ -7,7 +7,7 @@ from typing import Any
 import pynvml
 
 from gpulet.hardware.mig_names import MIB, PROFILE_KINDS, instance_name
-from gpulet.hardware.nvml.library import optional
+from gpulet.hardware.nvml.library import Attempt
 from gpulet.model.hardware import MigInstance, MigProfile
 
 # NVML does not take the size of these lists. No GPU has more than 8 of anything in them.
@@ -21,13 +21,13 @@ def listed(query: Callable[..., Any], parent: Any, profile_id: int, item_type: A
     return list(items[: count.value])
 
 
-def read_profiles(handle: Any, gpu_memory_bytes: int) -> tuple[MigProfile, ...]:
+def read_profiles(attempt: Attempt, handle: Any, gpu_memory_bytes: int) -> tuple[MigProfile, ...]:
     profiles: dict[int, MigProfile] = {}
     for kind in PROFILE_KINDS:
         # Every driver with MIG has version 1 of this call.
-        info = optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, kind, 1)
+        info = attempt.optional(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, kind, 1)
         if info and info.id not in profiles:
-            profiles[info.id] = _profile(handle, kind, info, gpu_memory_bytes)
+            profiles[info.id] = _profile(attempt, handle, kind, info, gpu_memory_bytes)
     return tuple(profiles.values())
 
 
@@ -40,9 +40,12 @@ def read_instances(handle: Any, profiles: tuple[MigProfile, ...]) -> tuple[MigIn
     return tuple(sorted(instances, key=lambda instance: instance.start))
 
 
-def _profile(handle: Any, kind: int, info: Any, gpu_memory_bytes: int) -> MigProfile:
+def _profile(
+    attempt: Attempt, handle: Any, kind: int, info: Any, gpu_memory_bytes: int
+) -> MigProfile:
     query = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
-    places = optional(listed, query, handle, info.id, pynvml.c_nvmlGpuInstancePlacement_t) or []
+    place_type = pynvml.c_nvmlGpuInstancePlacement_t
+    places = attempt.optional(listed, query, handle, info.id, place_type) or []
     return MigProfile(
         name=instance_name(kind, info.memorySizeMB * MIB, gpu_memory_bytes),
         id=info.id,

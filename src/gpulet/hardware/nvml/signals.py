@@ -48,12 +48,11 @@ def may_have_changed(handle: Any, last: Signals) -> bool:
     return False
 
 
-def read_signals(handle: Any, fabric: Any) -> Signals:
+def read_signals(handle: Any, fabric: Any, links: dict[int, int]) -> Signals:
     recovery_action, ecc_errors = field_values(handle, QUICK_FIELDS)
     remap_pending, remap_failed, retiring, *retired = field_values(handle, MEMORY_FIELDS)
     repairs = optional(pynvml.nvmlDeviceGetRepairStatus, handle)
     unrepairable = optional(pynvml.nvmlDeviceGetUnrepairableMemoryFlag_v1, handle)
-    links = link_states(handle)
     signals = Signals(
         recovery_action=recovery_action,
         uncorrected_ecc_errors=ecc_errors,
