@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .commands import get_object, run
+from .commands import get_object, kubectl, run
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,17 @@ def added_nodes(count):
         with ThreadPoolExecutor() as pool:
             list(pool.map(_start, nodes))
         yield nodes
+
+
+@contextmanager
+def without_first_node():
+    """Keeps new pods off the first node. An agent there would see the other nodes' processes."""
+    taint = ("taint", "node", os.environ["NODE_NAME"])
+    kubectl(*taint, "lab.test/control-plane:NoSchedule")
+    try:
+        yield
+    finally:
+        kubectl(*taint, "lab.test/control-plane-")
 
 
 def _start(node):
