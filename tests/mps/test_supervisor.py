@@ -118,7 +118,7 @@ async def test_a_hung_daemon_is_restarted_but_not_at_the_first_silence(node, ste
     assert not is_running(pid) and await node.serves(wanted)
 
 
-def test_a_damaged_plan_changes_nothing_and_an_absent_one_stops_all(node, step, caplog):
+def test_a_damaged_or_deleted_plan_changes_nothing_and_an_empty_one_stops_all(node, step, caplog):
     node.plan(node.daemon(0))
     step()
     pid = node.pid()
@@ -128,7 +128,10 @@ def test_a_damaged_plan_changes_nothing_and_an_absent_one_stops_all(node, step, 
     step()
     assert node.pid() == pid
     assert f"keeping the daemons as they are: {plan_file(node.state_dir)}" in caplog.text
-    write_plan(node.state_dir, None)
+    plan_file(node.state_dir).unlink()
+    step()
+    assert is_running(pid)
+    node.plan()
     step()
     assert not is_running(pid) and node.modes()[0] == DEFAULT
 

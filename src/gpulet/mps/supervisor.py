@@ -93,7 +93,8 @@ class Supervisor:
             self._plan_notice.report(f"keeping the daemons as they are: {error}")
         else:
             self._plan_notice.report(None)
-            self._want({d.resource: Spec(plan.root, d) for d in plan.daemons} if plan else {})
+            if plan:  # A deleted file is no order to stop, and the agent writes it again.
+                self._want({d.resource: Spec(plan.root, d) for d in plan.daemons})
 
     def _want(self, wanted: dict[str, Spec]) -> None:
         for resource, spec in self._wanted.items():
