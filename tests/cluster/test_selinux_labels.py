@@ -6,7 +6,7 @@ import pytest
 
 from gpulet.system.selinux import close_to_containers, label_for_containers
 
-from .harness import fresh_state_dir
+from .harness import fresh_state_dir, run
 
 CONTAINER = "system_u:object_r:container_file_t:s0"
 ONE_CONTAINER = f"{CONTAINER}:c1,c2"
@@ -43,6 +43,16 @@ def test_a_folder_is_labelled_to_its_depth_and_no_link_is_followed(parent):
     assert labels(*inside) == {CONTAINER}
     assert labels(parent, *outside) == {HOST}
     assert labels(clients) == {ONE_CONTAINER}
+
+
+def test_a_file_system_that_is_mounted_in_the_folder_keeps_its_labels(parent):
+    run("mount", "--mkdir", "--types=tmpfs", "theirs", str(parent / "theirs"))
+    try:
+        theirs = make(parent / "theirs/libcuda.so", HOST)
+        label_for_containers(parent)
+        assert (labels(parent), labels(theirs)) == ({CONTAINER}, {HOST})
+    finally:
+        run("umount", str(parent / "theirs"))
 
 
 def test_nothing_is_labelled_where_files_have_no_label():

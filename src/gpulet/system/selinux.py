@@ -59,13 +59,18 @@ def _relabel(folder: Path, label: bytes, cost: str, spare: Collection[str] = ())
 
 
 def _walk(folder: Path, spare: Collection[str]) -> Iterator[str]:
-    """Goes by descriptors, so that an MPS client cannot lead it elsewhere with a link."""
-    for place, folders, files, descriptor in os.fwalk(f"{folder}/."):
-        if place == f"{folder}/.":
-            folders[:] = (name for name in folders if name not in spare)
-        yield from (f"/proc/self/fd/{descriptor}/{name}" for name in (*folders, *files))
+    """Goes by descriptors, so that an MPS client cannot lead it elsewhere with a link.
+
+    It stays out of other file systems that are mounted in the folder, which are not gpulet's.
+    """
+    top = f"{folder}/."
+    for place, folders, files, descriptor in os.fwalk(top):
+        here = f"/proc/self/fd/{descriptor}"
+        spared = spare if place == top else ()
+        folders[:] = (n for n in folders if n not in spared and not os.path.ismount(f"{here}/{n}"))
+        yield from (f"{here}/{name}" for name in (*folders, *files))
     # Last, so that a run that was cut short is repeated.
-    yield f"{folder}/."
+    yield top
 
 
 def _label_of(path: str | Path) -> bytes:
