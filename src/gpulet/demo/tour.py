@@ -16,6 +16,8 @@ from gpulet.model.status import Status
 PROFILE = "a100x8"
 GPU_COUNT = 8
 PROBATION_SECONDS = 0
+# Enough for an emulated processor, on which the agent takes over 10 s to start.
+PATIENCE_SECONDS = 90
 
 
 async def tour(
@@ -41,7 +43,7 @@ def _step(title: str) -> None:
 
 async def _timed_until_healthy(rig: Rig, count: int) -> str:
     started = time.perf_counter()
-    await rig.kubelet.until(lambda: len(rig.kubelet.healthy()) == count)
+    await rig.kubelet.until(lambda: len(rig.kubelet.healthy()) == count, PATIENCE_SECONDS)
     return f"{(time.perf_counter() - started) * 1000:.0f} ms"
 
 
