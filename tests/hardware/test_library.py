@@ -69,6 +69,17 @@ def test_the_padding_after_the_fabric_state_is_not_part_of_it(driver):
     assert signals.read_fabric(None).state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
 
 
+@pytest.mark.parametrize("offset", [0, 4], ids=["as in nvml.h", "as in pynvml"])
+@pytest.mark.parametrize("flag", [False, True])
+def test_unrepairable_memory_is_seen_in_either_layout(driver, offset, flag):
+    def fill(_, status):
+        struct.pack_into("I", status._obj, offset, flag)
+        return Return.SUCCESS
+
+    driver.nvmlDeviceGetUnrepairableMemoryFlag_v1 = fill
+    assert signals.read_signals(None, None, {}).unrepairable_memory is flag
+
+
 def test_the_first_drivers_with_mig_tell_where_an_instance_can_go(driver):
     def fill(_, __, places, count):
         count._obj.value, places[0].start = 1, 4

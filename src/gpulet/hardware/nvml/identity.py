@@ -19,6 +19,7 @@ BRANDS = {
     14: "Nvidia",
     15: "GeForceRTX",
     16: "TitanRTX",
+    18: "NvidiaVGameDev",
 }
 ARCHITECTURES = {
     2: "Kepler",

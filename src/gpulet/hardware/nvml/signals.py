@@ -52,7 +52,7 @@ def read_signals(handle: Any, fabric: Any, links: dict[int, int]) -> Signals:
     recovery_action, ecc_errors = field_values(handle, QUICK_FIELDS)
     remap_pending, remap_failed, retiring, *retired = field_values(handle, MEMORY_FIELDS)
     repairs = optional(pynvml.nvmlDeviceGetRepairStatus, handle)
-    unrepairable = optional(pynvml.nvmlDeviceGetUnrepairableMemoryFlag_v1, handle)
+    unrepairable = optional(_has_unrepairable_memory, handle)
     signals = Signals(
         recovery_action=recovery_action,
         uncorrected_ecc_errors=ecc_errors,
@@ -62,7 +62,7 @@ def read_signals(handle: Any, fabric: Any, links: dict[int, int]) -> Signals:
         retired_pages=_total(retired),
         retirement_pending=_flag(retiring),
         repair_pending=None if repairs is None else any(repairs),
-        unrepairable_memory=_flag(unrepairable),
+        unrepairable_memory=unrepairable,
         nvlinks_up=_total(links.values()),
         nvlink_errors=_link_errors(handle, links) if links else None,
         clock_event_reasons=optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle),
@@ -117,6 +117,21 @@ def _sram_threshold_exceeded(handle: Any) -> bool | None:
     status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
     answer = optional(pynvml.nvmlDeviceGetSramEccErrorStatus, handle, ctypes.byref(status))
     return None if answer is None else bool(status.bThresholdExceeded)
+
+
+def _has_unrepairable_memory(handle: Any) -> bool:
+    """Reads the flag wherever the driver puts it.
+
+    In nvml.h the struct holds only the flag. pynvml puts a version before it, so a driver that
+    follows nvml.h overwrites that version, and pynvml's own function then always returns 0.
+    """
+    if not has_symbol("nvmlDeviceGetUnrepairableMemoryFlag_v1"):
+        raise pynvml.NVMLError(Return.FUNCTION_NOT_FOUND)
+    status = pynvml.c_nvmlUnrepairableMemory_v1_t()
+    version = status.version
+    if code := pynvml.nvmlLib.nvmlDeviceGetUnrepairableMemoryFlag_v1(handle, ctypes.byref(status)):
+        raise pynvml.NVMLError(code)
+    return bool(status.unrepairableMemory if status.version == version else status.version)
 
 
 def _link_errors(handle: Any, links: Iterable[int]) -> int | None:

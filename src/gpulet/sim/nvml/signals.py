@@ -1,5 +1,6 @@
 """NVML's calls about a GPU's health."""
 
+import ctypes
 from typing import Any
 
 from gpulet.hardware.nvml.messages import Return
@@ -14,7 +15,8 @@ class SignalCalls(Calls):
         status.bChannelRepairPending = supported(self._signals(handle).repair_pending)
 
     def nvmlDeviceGetUnrepairableMemoryFlag_v1(self, handle: Any, status: Any) -> None:
-        status.unrepairableMemory = supported(self._signals(handle).unrepairable_memory)
+        flag = ctypes.c_uint.from_buffer(status)  # The whole of the struct, in nvml.h.
+        flag.value = supported(self._signals(handle).unrepairable_memory)
 
     def nvmlDeviceGetCurrentClocksEventReasons(self, handle: Any, reasons: Any) -> None:
         reasons.value = supported(self._signals(handle).clock_event_reasons)
