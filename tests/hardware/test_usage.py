@@ -49,7 +49,7 @@ async def test_the_first_read_of_an_h100_has_everything_in_dcgm_s_units(tmp_path
         "POWER_MGMT_LIMIT": 700,
         "FB_TOTAL": 81559,
         "FB_USED": 2048,
-        "FB_FREE": 81559 - 2048 - 479,
+        "FB_FREE": 81559 - 2048 - 480,
         "VGPU_LICENSE_STATUS": 0,
     }
     assert {name: short(usage.readings)[name] for name in expected} == pytest.approx(expected)

@@ -8,10 +8,9 @@ import msgspec
 
 from gpulet.hardware.nvml.messages import NO_INSTANCE, Return
 from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number
+from gpulet.sim.nvml.constants import EventType
 from gpulet.sim.state import EVENTS_FILE, SimulatedEvent
 from gpulet.system import inotify
-
-XID_EVENT, RECOVERY_ACTION_EVENT = 0x8, 0x8000
 
 
 class EventCalls(Calls):
@@ -25,7 +24,7 @@ class EventCalls(Calls):
 
     def nvmlDeviceGetSupportedEventTypes(self, handle: Any, types: Any) -> None:
         self._gpu(handle)
-        types.value = XID_EVENT | RECOVERY_ACTION_EVENT
+        types.value = sum(EventType)
 
     def nvmlDeviceRegisterEvents(self, handle: Any, *_: Any) -> None:
         self._registered.add(self._gpu(handle).uuid)
@@ -48,7 +47,10 @@ class EventCalls(Calls):
                 if event.uuid in self._registered:
                     uuids = [gpu.uuid for gpu in self._state.profile.gpus]
                     Handle(uuids.index(event.uuid)).store(data.device)
-                    data.eventType = RECOVERY_ACTION_EVENT if event.code is None else XID_EVENT
+                    is_xid = event.code is not None
+                    data.eventType = (
+                        EventType.XID_CRITICAL_ERROR if is_xid else EventType.GPU_RECOVERY_ACTION
+                    )
                     data.eventData = event.code or 0
                     return event
             if not select.select([self._watch], [], [], number(milliseconds) / 1000)[0]:

@@ -4,32 +4,37 @@ import time
 from typing import Any
 
 from gpulet.hardware.nvml.messages import Return
+from gpulet.sim.nvml.constants import Field, ValueType
 from gpulet.sim.nvml.usage import UsageCalls
 from gpulet.sim.power import millijoules
 from gpulet.sim.signals import AMPERE, VOLTA, generation, is_for_servers
 from gpulet.sim.state import Load
 
-UNSIGNED_LONG_LONG = 3
-MEMORY_TEMPERATURE, ENERGY = 82, 83
-NVLINK_TRAFFIC = (138, 139)
+NVLINK_TRAFFIC = (Field.NVLINK_THROUGHPUT_DATA_TX, Field.NVLINK_THROUGHPUT_DATA_RX)
 NVLINK_PEAK_KIB_PER_SECOND = 20_000 << 10
-LINK_ERRORS = (161, 162, 163)
-SIGNAL_FIELDS = {
-    4: "uncorrected_ecc_errors",
-    6: "uncorrected_ecc_errors",
-    30: "retired_pages",
-    31: "retirement_pending",
-    38: "nvlink_errors",
-    144: "remap_pending",
-    145: "remap_failed",
-    230: "recovery_action",
+SIGNAL_FIELDS: dict[int, str] = {
+    Field.ECC_DBE_VOL_TOTAL: "uncorrected_ecc_errors",
+    Field.ECC_DBE_AGG_TOTAL: "uncorrected_ecc_errors",
+    Field.RETIRED_DBE: "retired_pages",
+    Field.RETIRED_PENDING: "retirement_pending",
+    Field.NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL: "nvlink_errors",
+    Field.REMAPPED_PENDING: "remap_pending",
+    Field.REMAPPED_FAILURE: "remap_failed",
+    Field.GET_GPU_RECOVERY_ACTION: "recovery_action",
 }
 # Counters that stay at 0, on a GPU that has the signal beside them.
-QUIET_FIELDS = {
-    **dict.fromkeys((3, 5), "uncorrected_ecc_errors"),
-    29: "retired_pages",
-    **dict.fromkeys((45, 52, 59, *LINK_ERRORS), "nvlink_errors"),
-    **dict.fromkeys((142, 143), "remap_failed"),
+QUIET_FIELDS: dict[int, str] = {
+    Field.ECC_SBE_VOL_TOTAL: "uncorrected_ecc_errors",
+    Field.ECC_SBE_AGG_TOTAL: "uncorrected_ecc_errors",
+    Field.RETIRED_SBE: "retired_pages",
+    Field.NVLINK_CRC_DATA_ERROR_COUNT_TOTAL: "nvlink_errors",
+    Field.NVLINK_REPLAY_ERROR_COUNT_TOTAL: "nvlink_errors",
+    Field.NVLINK_RECOVERY_ERROR_COUNT_TOTAL: "nvlink_errors",
+    Field.NVLINK_ERROR_DL_REPLAY: "nvlink_errors",
+    Field.NVLINK_ERROR_DL_RECOVERY: "nvlink_errors",
+    Field.NVLINK_ERROR_DL_CRC: "nvlink_errors",
+    Field.REMAPPED_COR: "remap_failed",
+    Field.REMAPPED_UNC: "remap_failed",
 }
 
 
@@ -40,11 +45,11 @@ class FieldCalls(UsageCalls):
             if value is None:
                 field.nvmlReturn = Return.NOT_SUPPORTED
             else:
-                field.valueType, field.value.ullVal = UNSIGNED_LONG_LONG, value
+                field.valueType, field.value.ullVal = ValueType.UNSIGNED_LONG_LONG, value
 
     def _field(self, handle: Any, id_: int, scope: int) -> int | None:
         signals = self._signals(handle)
-        if (id_, scope) == (LINK_ERRORS[0], 0):
+        if (id_, scope) == (Field.NVLINK_ERROR_DL_REPLAY, 0):
             return signals.nvlink_errors
         if id_ in SIGNAL_FIELDS:
             value: int | None = getattr(signals, SIGNAL_FIELDS[id_])
@@ -52,9 +57,9 @@ class FieldCalls(UsageCalls):
         if id_ in QUIET_FIELDS:
             return None if getattr(signals, QUIET_FIELDS[id_]) is None else 0
         gpu = self._gpu(handle)
-        if id_ == MEMORY_TEMPERATURE and generation(gpu) >= AMPERE and is_for_servers(gpu):
+        if id_ == Field.MEMORY_TEMP and generation(gpu) >= AMPERE and is_for_servers(gpu):
             return 38 + self._percent(handle) // 3
-        if id_ == ENERGY and generation(gpu) >= VOLTA:
+        if id_ == Field.TOTAL_ENERGY_CONSUMPTION and generation(gpu) >= VOLTA:
             return millijoules(self._state, gpu)
         if id_ in NVLINK_TRAFFIC and signals.nvlinks_up:
             busy_seconds = self._state.loads.get(gpu.uuid, Load()).busy_seconds(time.time())

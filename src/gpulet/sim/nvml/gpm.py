@@ -8,14 +8,27 @@ from typing import Any
 
 from gpulet.hardware.nvml.messages import Return
 from gpulet.sim.nvml.calls import Handle, Refusal, number
+from gpulet.sim.nvml.constants import GpmMetric
 from gpulet.sim.nvml.usage import UsageCalls
 from gpulet.sim.signals import HOPPER, generation, is_for_servers
 
 SHORTEST_SECONDS = 0.1
 # Each metric's value under full load: percentages, then MiB/s.
-RATIOS = {1: 100, 2: 90, 3: 40, 5: 60, 10: 50, 11: 0, 12: 10, 13: 20}
-PCIE = {20: 1000, 21: 1000}
-NVLINK = {60: 20_000, 61: 20_000}
+RATIO_PEAKS = {
+    GpmMetric.GRAPHICS_UTIL: 100,
+    GpmMetric.SM_UTIL: 90,
+    GpmMetric.SM_OCCUPANCY: 40,
+    GpmMetric.ANY_TENSOR_UTIL: 60,
+    GpmMetric.DRAM_BW_UTIL: 50,
+    GpmMetric.FP64_UTIL: 0,
+    GpmMetric.FP32_UTIL: 10,
+    GpmMetric.FP16_UTIL: 20,
+}
+PCIE_PEAKS = {GpmMetric.PCIE_TX_PER_SEC: 1000, GpmMetric.PCIE_RX_PER_SEC: 1000}
+NVLINK_PEAKS = {
+    GpmMetric.NVLINK_TOTAL_RX_PER_SEC: 20_000,
+    GpmMetric.NVLINK_TOTAL_TX_PER_SEC: 20_000,
+}
 
 
 class GpmCalls(UsageCalls):
@@ -58,9 +71,9 @@ class GpmCalls(UsageCalls):
         _, end = self._samples[bytes(query.sample2)]
         if end - start < SHORTEST_SECONDS:
             raise Refusal(Return.INVALID_ARGUMENT)
-        peaks = RATIOS
+        peaks = RATIO_PEAKS
         if Handle.of(subject).gpu_instance is None:
-            peaks = RATIOS | PCIE | (NVLINK if self._signals(subject).nvlinks_up else {})
+            peaks = peaks | PCIE_PEAKS | (NVLINK_PEAKS if self._signals(subject).nvlinks_up else {})
         percent = self._percent(subject)
         for metric in query.metrics[: query.numMetrics]:
             if metric.metricId in peaks:

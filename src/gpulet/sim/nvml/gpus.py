@@ -7,10 +7,9 @@ from gpulet.hardware.nvml.identity import ADDRESSING_MODES, ARCHITECTURES, BRAND
 from gpulet.hardware.nvml.messages import Return
 from gpulet.sim import identity
 from gpulet.sim.nvml.calls import Calls, Handle, Refusal, number, supported
+from gpulet.sim.nvml.constants import NvlinkDeviceType
 from gpulet.sim.profile import GpuProfile
 from gpulet.sim.state import CLIENTS_FILE
-
-REMOTE_GPU, REMOTE_SWITCH = 0, 2
 
 
 def _fill_pci(pci: Any, address: str | None) -> None:
@@ -81,7 +80,8 @@ class GpuCalls(Calls):
         level.value = supported(levels.get(peer.uuid)).nvml_level
 
     def nvmlDeviceGetNvLinkRemoteDeviceType(self, handle: Any, link: Any, kind: Any) -> None:
-        kind.value = REMOTE_GPU if self._nvlink_peer(handle, link) else REMOTE_SWITCH
+        peer = self._nvlink_peer(handle, link)
+        kind.value = NvlinkDeviceType.GPU if peer else NvlinkDeviceType.SWITCH
 
     def nvmlDeviceGetNvLinkRemotePciInfo_v2(self, handle: Any, link: Any, pci: Any) -> None:
         peer = self._nvlink_peer(handle, link)

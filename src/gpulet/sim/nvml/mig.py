@@ -29,7 +29,12 @@ class MigCalls(Calls):
                 return mig, instance
         raise Refusal(Return.NOT_SUPPORTED if wanted is None else Return.NOT_FOUND)
 
-    def _device(self, handle: Any) -> tuple[MigState, GpuInstance, ComputeInstance]:
+    def _device(
+        self, handle: Any, if_whole: Return = Return.NOT_SUPPORTED
+    ) -> tuple[MigState, GpuInstance, ComputeInstance]:
+        if Handle.of(handle).gpu_instance is None:
+            self._gpu(handle)
+            raise Refusal(if_whole)
         mig, instance = self._instance(handle)
         for device in instance.devices:
             if device.id == Handle.of(handle).compute_instance:
@@ -58,10 +63,10 @@ class MigCalls(Calls):
         Handle(Handle.of(handle).gpu, instance.id, device.id).store(found)
 
     def nvmlDeviceGetGpuInstanceId(self, handle: Any, id_: Any) -> None:
-        id_.value = self._device(handle)[1].id
+        id_.value = self._device(handle, if_whole=Return.INVALID_ARGUMENT)[1].id
 
     def nvmlDeviceGetComputeInstanceId(self, handle: Any, id_: Any) -> None:
-        id_.value = self._device(handle)[2].id
+        id_.value = self._device(handle, if_whole=Return.INVALID_ARGUMENT)[2].id
 
     def nvmlDeviceGetAttributes_v2(self, handle: Any, facts: Any) -> None:
         mig, instance, device = self._device(handle)

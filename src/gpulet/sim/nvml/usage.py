@@ -6,14 +6,13 @@ from typing import Any
 from gpulet.hardware.mig_names import MIB
 from gpulet.hardware.nvml.messages import NO_INSTANCE, Return
 from gpulet.sim.nvml.calls import Handle, Refusal, number, supported
+from gpulet.sim.nvml.constants import Clock, ValueType
 from gpulet.sim.nvml.mig import MigCalls
 from gpulet.sim.power import milliwatts, power_limit
 from gpulet.sim.processes import running
 from gpulet.sim.signals import is_for_servers
 from gpulet.sim.state import Load, SimulatedProcess
 
-UNSIGNED_INT = 1
-MEMORY_CLOCK = 2
 RESERVED_SHARE = 170
 DRIVER_WITH_RESERVED = 510
 DRIVER_WITH_INSTANCE_PROCESSES = 460
@@ -48,7 +47,7 @@ class UsageCalls(MigCalls):
         """Total, reserved and used."""
         if Handle.of(handle).gpu_instance is None:
             total = supported(self._gpu(handle).memory_bytes)
-            reserved = total // MIB // RESERVED_SHARE * MIB
+            reserved = round(total / MIB / RESERVED_SHARE) * MIB
         else:
             mig, instance = self._instance(handle)
             total, reserved = mig.profile(instance.profile).memory_mib * MIB, 0
@@ -77,13 +76,14 @@ class UsageCalls(MigCalls):
     def nvmlDeviceGetSamples(
         self, handle: Any, _: Any, __: Any, kind: Any, count: Any, samples: Any
     ) -> None:
-        percent, kind.value, count.value = self._percent_of_whole(handle), UNSIGNED_INT, 1
+        percent = self._percent_of_whole(handle)
+        kind.value, count.value = ValueType.UNSIGNED_INT, 1
         if samples is not None:
             samples[0].timeStamp, samples[0].sampleValue.uiVal = time.time_ns() // 1000, percent
 
     def nvmlDeviceGetClockInfo(self, handle: Any, clock: Any, megahertz: Any) -> None:
         processor = 1980 if self._percent(handle) else 345
-        megahertz.value = 2619 if number(clock) == MEMORY_CLOCK else processor
+        megahertz.value = 2619 if number(clock) == Clock.MEM else processor
 
     def nvmlDeviceGetTemperature(self, handle: Any, _: Any, degrees: Any) -> None:
         degrees.value = 34 + self._percent(handle) * 2 // 5

@@ -1,0 +1,63 @@
+"""The constants of nvml.h that the simulator answers with, named as there without the prefix."""
+
+import enum
+
+
+class Field(enum.IntEnum):
+    ECC_SBE_VOL_TOTAL = 3
+    ECC_DBE_VOL_TOTAL = 4
+    ECC_SBE_AGG_TOTAL = 5
+    ECC_DBE_AGG_TOTAL = 6
+    RETIRED_SBE = 29
+    RETIRED_DBE = 30
+    RETIRED_PENDING = 31
+    NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL = 38
+    NVLINK_CRC_DATA_ERROR_COUNT_TOTAL = 45
+    NVLINK_REPLAY_ERROR_COUNT_TOTAL = 52
+    NVLINK_RECOVERY_ERROR_COUNT_TOTAL = 59
+    MEMORY_TEMP = 82
+    TOTAL_ENERGY_CONSUMPTION = 83
+    NVLINK_THROUGHPUT_DATA_TX = 138
+    NVLINK_THROUGHPUT_DATA_RX = 139
+    REMAPPED_COR = 142
+    REMAPPED_UNC = 143
+    REMAPPED_PENDING = 144
+    REMAPPED_FAILURE = 145
+    NVLINK_ERROR_DL_REPLAY = 161
+    NVLINK_ERROR_DL_RECOVERY = 162
+    NVLINK_ERROR_DL_CRC = 163
+    GET_GPU_RECOVERY_ACTION = 230
+
+
+class GpmMetric(enum.IntEnum):
+    GRAPHICS_UTIL = 1
+    SM_UTIL = 2
+    SM_OCCUPANCY = 3
+    ANY_TENSOR_UTIL = 5
+    DRAM_BW_UTIL = 10
+    FP64_UTIL = 11
+    FP32_UTIL = 12
+    FP16_UTIL = 13
+    PCIE_TX_PER_SEC = 20
+    PCIE_RX_PER_SEC = 21
+    NVLINK_TOTAL_RX_PER_SEC = 60
+    NVLINK_TOTAL_TX_PER_SEC = 61
+
+
+class ValueType(enum.IntEnum):
+    UNSIGNED_INT = 1
+    UNSIGNED_LONG_LONG = 3
+
+
+class Clock(enum.IntEnum):
+    MEM = 2
+
+
+class EventType(enum.IntEnum):
+    XID_CRITICAL_ERROR = 0x8
+    GPU_RECOVERY_ACTION = 0x8000
+
+
+class NvlinkDeviceType(enum.IntEnum):
+    GPU = 0
+    SWITCH = 2
