@@ -193,7 +193,7 @@ async def test_synchronize_that_keeps_timing_out_is_named_and_retried_ever_later
     monkeypatch.setattr("gpulet.agent.containers.CHECK_SECONDS", 0.01)
     runtime.identity.request_timeout = 30_000
     containers.set_state(PluginState.REGISTERED)
-    pods = api.SynchronizeRequest(pods=[api.PodSandbox(uid=str(n)) for n in range(3)])
+    pods = api.SynchronizeRequest(pods=[api.PodSandbox(id=str(n)) for n in range(3)])
     for attempt in range(8):
         connection = await runtime.configure()
         await connection.call("Synchronize", pods.SerializeToString())

@@ -2,10 +2,13 @@
 
 import pytest
 
+from gpulet.doctor.checks.driver_folders import DRIVER_FOLDERS
+from gpulet.policy.driver_mounts import plan_driver_mounts
 from tests.doctor.manifests import (
     GPU,
     OneNode,
     container,
+    crash,
     event,
     ids,
     node,
@@ -15,6 +18,7 @@ from tests.doctor.manifests import (
     tree,
     variables,
 )
+from tests.doctor.node.host import Host
 from tests.doctor.stand_in import StandIn
 
 NO_DRIVER = "CUDA driver version is insufficient for CUDA runtime version"
@@ -188,14 +192,58 @@ def test_sandboxes(handler):
     [
         ("/usr/lib64/", True),
         ("/usr/local/nvidia", True),
+        ("/etc/vulkan/icd.d", True),
+        ("/lib/x86_64-linux-gnu", True),
+        ("/etc/vulkan/icd.d/house.json", False),
         ("/usr/li", False),
         ("/usr/lib64/x", False),
     ],
 )
-def test_a_volume_over_a_library_folder(path, covers):
+@pytest.mark.parametrize("has_nri", [False, True])
+def test_a_volume_over_a_folder_of_the_driver(path, covers, has_nri):
     cluster = OneNode(gpulet=True)
+    publish(cluster.node, strategies=("native",), has_nri=has_nri)
     cluster.main["volumeMounts"] = [{"name": "libs", "mountPath": path}]
-    assert_finds(cluster, covers, "volume-over-driver")
+    assert_finds(cluster, covers and not has_nri, "volume-over-driver")
+
+
+@pytest.mark.parametrize("profile", ["h100x8", "jetson"])
+def test_doctor_knows_each_folder_in_which_the_driver_is_mounted(tmp_path, profile):
+    driver = Host(tmp_path, profile).observation.inventory.driver
+    mounts = plan_driver_mounts(driver, "/state").driver.mounts
+    assert {each.container_path.rpartition("/")[0] for each in mounts} <= set(DRIVER_FOLDERS)
+
+
+@pytest.mark.parametrize("facts", [{"has_nri": False}, {"has_nri": True}])
+@pytest.mark.parametrize("source", ["configMap", "secret", "projected", "downwardAPI"])
+@pytest.mark.parametrize("by_claim", [False, True])
+def test_a_read_only_volume_that_stops_the_container(facts, source, by_claim):
+    cluster = OneNode(gpulet=True)
+    publish(cluster.node, strategies=("cdi-cri",), uses_dra=by_claim, **facts)
+    if by_claim:
+        cluster.main["resources"] = {"claims": [{"name": "gpu"}]}
+    cluster.spec["volumes"] = [{"name": "manifests", source: {}}]
+    cluster.main["volumeMounts"] = [{"name": "manifests", "mountPath": "/etc/vulkan/icd.d"}]
+    crash(cluster.pod, "open /rootfs/etc/vulkan/icd.d/nvidia_icd.json: read-only file system")
+    (found,) = assert_finds(cluster, True, "volume-blocks-driver").findings
+    assert "manifests" in found.evidence[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "crashes", "expected"),
+    [
+        ("libfast.so.2", True, {"library-hidden"}),
+        ("libcurl.so.4", True, {"library-hidden"}),
+        ("libfast.so.2", False, set()),
+        ("libcudnn.so.9", True, set()),
+    ],
+)
+def test_a_library_that_the_alias_folder_may_hide(name, crashes, expected):
+    cluster = OneNode(gpulet=True)
+    cluster.logs["job", "main"] = f"{name}: cannot open shared object file: No such file"
+    if crashes:
+        crash(cluster.pod)
+    assert ids(cluster.diagnose("job")) == expected
 
 
 @pytest.mark.parametrize(

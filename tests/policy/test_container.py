@@ -204,12 +204,132 @@ def test_restart_drops_retired_files_and_opens_closed_nodes():
     assert result.nodes == {"/dev/nvidia10": 0o666, "/dev/nvidiactl": None}
 
 
-def test_nothing_is_mounted_inside_a_read_only_volume():
-    container = Container(mounts=(Mount("/usr/local/nvidia", "/home/kubernetes/bin/nvidia"),))
+# As NVIDIA's own images have it, less the many brands that repeat each range.
+def requirement(cuda, *branches):
+    ranges = (f"driver>={branch},driver<{branch + 1}" for branch in branches)
+    brands = (f"brand={brand},{each}" for each in ranges for brand in ("unknown", "tesla"))
+    return " ".join([f"cuda>={cuda}", *brands])
 
-    added = decide(container, FIRST, SUPPLY).edits.mounts
 
-    assert added and not [m for m in added if m.container_path.startswith("/usr/local/nvidia")]
+CUDA_12_8 = {
+    "CUDA_VERSION": "12.8.0",
+    "NVIDIA_REQUIRE_CUDA": requirement("12.8", 470, 535, 550, 560, 565),
+}
+CUDA_13_0 = {"NVIDIA_REQUIRE_CUDA": requirement("13.0", 535, 550, 565, 570, 575)}
+CUDA_11_3 = {"NVIDIA_REQUIRE_CUDA": requirement("11.3", 418, 440) + " driver>=450"}
+NGC = {"CUDA_VERSION": "12.8.0.038", "NVIDIA_REQUIRE_CUDA": "cuda>=9.0"}
+
+
+@pytest.mark.parametrize(
+    ("env", "model", "driver", "cuda", "expected"),
+    [
+        (CUDA_12_8, "NVIDIA H100 80GB HBM3", "535.183.01", (12, 2), True),
+        (CUDA_12_8, "Tesla T4", "565.57.01", (12, 7), True),
+        (CUDA_12_8, "Tesla T4", "470.256.02", (11, 4), True),
+        (CUDA_12_8, "Tesla T4", "545.23.08", (12, 3), False),
+        (CUDA_12_8, "Tesla T4", "570.86.15", (12, 8), False),
+        (CUDA_12_8, "Tesla T4", "580.178.04", (13, 0), False),
+        (CUDA_12_8, "Tesla T4", None, (12, 2), False),
+        (CUDA_12_8, "NVIDIA GeForce RTX 4090", "535.183.01", (12, 2), False),
+        (CUDA_12_8 | {"GPULET_CUDA_COMPAT": "false"}, "Tesla T4", "535.183.01", (12, 2), False),
+        (CUDA_12_8 | {"CUDA_VERSION": "12.10.0"}, "Tesla T4", "565.57.01", (12, 7), True),
+        (CUDA_13_0, "Tesla T4", "575.57.08", (12, 9), True),
+        (CUDA_13_0, "Tesla T4", "560.35.03", (12, 6), True),
+        (CUDA_11_3, "Tesla T4", "450.80.02", (11, 0), True),
+        (CUDA_11_3, "Tesla T4", "535.183.01", (12, 2), False),
+        (NGC, "Tesla T4", "535.183.01", (12, 2), False),
+    ],
+)
+def test_forward_compatibility(env, model, driver, cuda, expected):
+    node = replace(supply(model), driver_version=driver, cuda_version=cuda)
+
+    path = adjusted(asking(**env), FIRST, node).env["LD_LIBRARY_PATH"]
+
+    assert path.startswith(COMPAT_DIR) == expected
+
+
+def replayed(*volumes):
+    """With an Allocate response as containerd shows it: each source is resolved."""
+    mounts = (Mount(m.container_path, "/lib/resolved") for m in SUPPLY.driver.mounts)
+    return Container(SUPPLY.driver.env, (*mounts, *volumes))
+
+
+FOLDERS = st.sampled_from(
+    ["/usr", "/usr/lib", "/usr/local/nvidia", DRIVER_DIR, LIBRARIES, "/usr/lib64", "/usr/li", "/a"]
+)
+
+
+@given(
+    st.dictionaries(FOLDERS, st.booleans(), max_size=3),
+    st.sampled_from(["{}", "{}/", "/{}/."]),
+    st.booleans(),
+)
+def test_no_file_is_left_in_a_volume_and_the_hosts_libcuda_is_on_the_path(
+    folders, spelling, is_allocated
+):
+    volumes = tuple(Mount(spelling.format(path), "/host", ro) for path, ro in folders.items())
+    container = replayed(*volumes) if is_allocated else Container({VISIBLE: "0"}, volumes)
+
+    result = adjusted(container, FIRST if is_allocated else OPEN)
+
+    ours = {m.container_path for m in result.mounts if m not in volumes}
+    assert set(volumes) <= set(result.mounts)
+    assert not [path for path in ours for folder in folders if path.startswith(f"{folder}/")]
+    searched = result.env["LD_LIBRARY_PATH"].split(":")
+    assert any(f"{folder}/libcuda.so.1" in ours for folder in searched)
+    assert any(f"{folder}/libnvidia-ml.so.1" in ours for folder in (*searched, LIBRARIES))
+    assert f"{result.env['TRITON_LIBCUDA_PATH']}/libcuda.so" in ours
+    assert adjusted(result, FIRST) == result or not is_allocated
+
+
+def test_volume_behind_the_usual_link_from_lib_counts_too():
+    result = adjusted(replayed(Mount("/lib/x86_64-linux-gnu", "/host")), FIRST)
+
+    assert not libraries(result)
+
+
+def test_pods_own_file_inside_its_own_volume_stays():
+    own = Mount(f"{DRIVER_DIR}/libcuda.so.1", "/var/lib/kubelet/pods/1/volume-subpaths/a/main/0")
+    container = Container(mounts=(Mount("/usr/local/nvidia", "/host"), own))
+
+    assert own in adjusted(container, FIRST).mounts
+
+
+def test_writable_tmpfs_is_no_volume():
+    container = replayed(Mount("/usr/local/nvidia", "tmpfs", read_only=False))
+
+    assert adjusted(container, FIRST).mounts == container.mounts
+
+
+def revoked(uuid, *given, privileged=False, supply=SUPPLY):
+    container = Container(nodes=dict.fromkeys(given), may_open_any_device=privileged)
+    adjustment = decide(container, Allocation((uuid,), stored_nodes=frozenset(given)), supply)
+    return {node.container_path for node in adjustment.revoked}
+
+
+def test_stored_node_that_is_now_another_gpus_is_revoked():
+    assert revoked("GPU-0", "/dev/nvidiactl", "/dev/nvidia10") == set()
+    assert revoked("GPU-0", "/dev/nvidiactl", "/dev/nvidia11") == {"/dev/nvidia11"}
+    assert revoked("MIG-2-0", "/dev/nvidia11", "/dev/cap20") == {"/dev/nvidia11"}
+    assert revoked("GPU-gone", "/dev/nvidia11") == {"/dev/nvidia11"}
+    assert revoked("MIG-unlisted", "/dev/nvidia12") == set()
+    assert revoked("GPU-0", "/dev/nvidia11", privileged=True) == set()
+
+
+def test_node_that_no_stored_response_names_is_not_gpulets_to_revoke():
+    container = Container(nodes={"/dev/nvidia10": None, "/dev/nvidia11": None})
+    allocation = replace(FIRST, stored_nodes=frozenset({"/dev/nvidia10"}))
+
+    assert not decide(container, allocation, SUPPLY).revoked
+
+
+def test_lost_gpu_does_not_keep_the_node_that_another_has_taken():
+    heir = replace(nodes.gpu(1), minor=10, nodes=nodes.gpu(0).nodes)
+    node = replace(node_with(), gpus=(nodes.gpu(0), heir), unreachable={"GPU-0": "gone"})
+    after = supply_of(node, plan_driver_mounts(node.driver, "/state/driver/v1"))
+
+    assert revoked("GPU-0", "/dev/nvidia10", supply=after) == {"/dev/nvidia10"}
+    assert revoked("GPU-1", "/dev/nvidia10", supply=after) == set()
 
 
 def test_request_within_the_allocation_is_left_to_nvidias_runtime():

@@ -10,6 +10,7 @@ from gpulet.hardware.machine import real_host
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.model.cluster import Event, PodName
 from gpulet.model.status import PluginState, ResourceStatus
+from gpulet.policy.holdings import OpenableNodes
 from gpulet.system.logs import Notice, printable
 from gpulet.system.tasks import Alarm
 
@@ -36,6 +37,7 @@ class Containers:
         resources: Callable[[], tuple[ResourceStatus, ...]],
         sockets: KubeletSockets,
         record: Callable[[Event], None],
+        on_openable: Callable[[OpenableNodes | None], None] = lambda _: None,
     ) -> None:
         self.state: str | None = None
         self.is_active = False
@@ -45,6 +47,7 @@ class Containers:
         self._alarm = Alarm()
         self._snapshot, self._resources = snapshot, resources
         self._plugin_dir, self._record = sockets.registration.parent, record
+        self._on_openable = on_openable
         self._finisher: Finisher | None = None
         self._reason_to_wait: str | None = "waiting until the kubelet has the devices"
         self._has_seen_rival = False
@@ -74,6 +77,8 @@ class Containers:
                 finally:
                     pause = FIRST_PAUSE_SECONDS if self.is_active else pause
                     self.is_active, self._has_settled = False, True
+                    if self._finisher:
+                        self._finisher.set_openable(None)
             if socket and self.problem:
                 # The runtime starts and stops no container while it synchronizes a plugin.
                 await asyncio.sleep(self._back_off_seconds())
@@ -119,7 +124,9 @@ class Containers:
         from gpulet.agent.finisher import Finisher
         from gpulet.runtime.nri.plugin import Disconnected, SynchronizeFailed, serve
 
-        self._finisher = self._finisher or Finisher(self._snapshot, self._plugin_dir, self._record)
+        self._finisher = self._finisher or Finisher(
+            self._snapshot, self._plugin_dir, self._record, self._on_openable
+        )
         has_failed = self._failed_synchronizes > 0
         plugin = serve(socket, self._finisher, self._on_connected, await_proof=has_failed)
         try:

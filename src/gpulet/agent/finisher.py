@@ -14,11 +14,11 @@ from gpulet.cluster.credentials import has_credentials
 from gpulet.cluster.pod_specs import asked_by_spec, read_pod
 from gpulet.kubelet.checkpoint import CHECKPOINT, read_checkpoint
 from gpulet.model.cluster import Event, PodName
-from gpulet.model.container import Adjustment, Cut, Supply
-from gpulet.model.offers import Holding
+from gpulet.model.container import Adjustment, Allocation, Cut, Supply
 from gpulet.policy.container import decide
 from gpulet.policy.container.entitlement import allocation_of, claimed_by, nvidia_runtime_behind
 from gpulet.policy.container.supply import supply_of
+from gpulet.policy.holdings import Grant, OpenableNodes
 from gpulet.runtime.nri.plugin import Creation
 from gpulet.system.files import file_revision
 from gpulet.system.logs import Notice
@@ -34,12 +34,18 @@ IN_DOUBT = "its envFrom or its image set that; ignore this if it needs no GPU"
 
 class Finisher:
     def __init__(
-        self, snapshot: Callable[[], Snapshot], plugin_dir: Path, record: Callable[[Event], None]
+        self,
+        snapshot: Callable[[], Snapshot],
+        plugin_dir: Path,
+        record: Callable[[Event], None],
+        on_openable: Callable[[OpenableNodes | None], None],
     ) -> None:
+        self._openable: OpenableNodes | None = None
+        self._on_openable = on_openable
         self.pod_names: dict[str, PodName] = {}
         self._snapshot, self._plugin_dir, self._record = snapshot, plugin_dir, record
         self._checkpoint_revision: object = None
-        self._holdings: dict[tuple[str | None, str | None], list[Holding]] = {}
+        self._grants: dict[tuple[str | None, str | None], list[Grant]] = {}
         self._supplied: Snapshot | None = None
         self._supply = Supply()
         self._seen_nodes: dict[str, str] = {}
@@ -51,18 +57,27 @@ class Finisher:
         if len(self.pod_names) > MAX_POD_NAMES:
             del self.pod_names[next(iter(self.pod_names))]
 
+    def set_openable(self, openable: OpenableNodes | None) -> None:
+        """Passes on which GPUs each container may open, once the runtime has had its answer."""
+        if openable != self._openable:
+            self._openable = openable
+            asyncio.get_running_loop().call_soon(self._on_openable, openable)
+
     def adjust(self, creation: Creation) -> Adjustment:
         now = self._snapshot()
         supply = self._supply_at(now)
         claimed = claimed_by(creation.container, creation.pod.namespace, now.held, supply)
+        grants = self._granted_to(creation.pod_uid, creation.name)
         allocation = allocation_of(
-            [*self._held_by(creation.pod_uid, creation.name), *claimed],
+            [*(holding for grant in grants for holding in grant.holdings), *claimed],
             now.inventory,
             now.settings,
             namespace=creation.pod.namespace,
             runtime=None if claimed else nvidia_runtime_behind(creation.handler, now.runtime),
+            grants=grants,
         )
         adjustment = decide(creation.container, allocation, supply)
+        self._note_openable(creation, allocation, adjustment)
         if cuts := adjustment.cuts[:MAX_CUTS_REPORTED]:
             with contextlib.suppress(asyncio.QueueFull):
                 self._unreported.put_nowait((creation, cuts))
@@ -103,15 +118,25 @@ class Finisher:
             message = f"container {name}: {cut.message}{doubt}; {ADVICE}"
             self._record(Event("GPURequestCut", message, warning=not doubt, pod=pod))
 
-    def _held_by(self, pod_uid: str, container: str) -> list[Holding]:
+    def _note_openable(
+        self, creation: Creation, allocation: Allocation, adjustment: Adjustment
+    ) -> None:
+        if self._openable is None or not allocation.stored_nodes:
+            return
+        key = creation.pod_uid, creation.name
+        nodes = allocation.stored_nodes.difference(n.container_path for n in adjustment.revoked)
+        remaining = {each: own for each, own in self._openable.items() if each in self._grants}
+        self.set_openable(remaining | {key: nodes})
+
+    def _granted_to(self, pod_uid: str, container: str) -> list[Grant]:
         """The kubelet writes its checkpoint at admission, before it creates any container."""
         revision = file_revision(self._plugin_dir / CHECKPOINT)
         if revision != self._checkpoint_revision:
-            self._checkpoint_revision, self._holdings = revision, {}
+            self._checkpoint_revision, self._grants = revision, {}
             for grant in read_checkpoint(self._plugin_dir):
                 owner = (grant.holdings[0].pod_uid, grant.holdings[0].container)
-                self._holdings.setdefault(owner, []).extend(grant.holdings)
-        return self._holdings.get((pod_uid, container), [])
+                self._grants.setdefault(owner, []).append(grant)
+        return self._grants.get((pod_uid, container), [])
 
     def _supply_at(self, now: Snapshot) -> Supply:
         if now is not self._supplied:

@@ -105,6 +105,8 @@ CHECKS = {
     "allocation-lost": _error("The kubelet has no device for a running container with a GPU limit"),
     "sandboxed-runtime": _warning("A Kata or gVisor sandbox keeps the host's GPUs from the pod"),
     "volume-over-driver": _warning("A volume covers a folder in which the driver is mounted"),
+    "volume-blocks-driver": _error(
+        "A read-only volume covers a folder in which the driver is mounted"),
     "device-group-missing": _error("The container's user may not open the GPU's device nodes"),
     "replicas-share-gpu": _warning("Replicas that a container asks for may be of one GPU"),
     "mps-own-shm": _error("The pod's own /dev/shm hides that of the MPS daemon"),
@@ -147,6 +149,8 @@ CHECKS = {
         "The container ran out of GPU memory", "gpu-used-by-host"),
     "mps-unreachable": _error(
         "The container cannot reach the MPS daemon", "mps-own-shm plugin-mps-down mps-daemon-down"),
+    "library-hidden": _warning(
+        "The container cannot load a library, which a folder that gpulet mounts may hide"),
     "graphics-missing": _error(
         "The container lacks the video or graphics libraries", NOT_DELIVERED),
     # Nodes

@@ -115,6 +115,15 @@ class Container(Part, frozen=True):
 class Volume(Part, frozen=True):
     name: str
     config_map: Reference | None = None
+    secret: Part | None = None
+    projected: Part | None = None
+    downward_api: Part | None = field(name="downwardAPI", default=None)
+    image: Part | None = None
+
+    @property
+    def is_always_read_only(self) -> bool:
+        sources = (self.config_map, self.secret, self.projected, self.downward_api, self.image)
+        return any(source is not None for source in sources)
 
 
 class ClaimUse(Part, frozen=True):

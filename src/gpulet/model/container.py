@@ -14,6 +14,8 @@ class Container(Value, frozen=True):
     nodes: dict[str, int | None] = {}
     """The mode of each device node, by path. `None` is the runtime's default, 0666."""
     annotations: dict[str, str] = {}
+    may_open_any_device: bool = False
+    """Whether its device cgroup allows everything, as a privileged container's does."""
 
 
 class Trust(Value, frozen=True):
@@ -34,6 +36,8 @@ class Allocation(Value, frozen=True):
     is_observer: bool = False
     runtime: Trust | None = None
     """Set if NVIDIA's runtime will run this container, and is meant to deliver its devices."""
+    stored_nodes: frozenset[str] = frozenset()
+    """The paths of the device nodes in the Allocate responses that the kubelet stored for it."""
 
 
 class Part(Value, frozen=True):
@@ -75,3 +79,5 @@ class Adjustment(Value, frozen=True):
     cuts: tuple[Cut, ...] = ()
     refusal: str | None = None
     """Why the container must not start. Never set for an `Allocation`."""
+    revoked: tuple[DeviceNode, ...] = ()
+    """Device nodes that it must not be able to open. Only set for an `Allocation`."""

@@ -1,6 +1,6 @@
 """Ties the IDs that pods hold to hardware, whichever config they were handed out under."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from gpulet.config.sections import VENDOR_PREFIX
@@ -9,6 +9,9 @@ from gpulet.model.offers import Device, Holding, Offer, Terms
 from gpulet.policy.resources import WHOLE_PLATFORMS, dra_name, dra_parent_name, gke_id
 
 REPLICA_SEPARATORS = ("::", "/vgpu")
+
+OpenableNodes = Mapping[tuple[str | None, str | None], frozenset[str]]
+"""The GPU nodes that each running container may open, by its pod's UID and its name."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,24 @@ def locate(
         if place := place or vanished.get((holding.resource, name)):
             held.append(Held(holding, *place))
     return (*held, *_strays(grants, held, inventory))
+
+
+def corrected(grants: tuple[Grant, ...], openable: OpenableNodes | None) -> tuple[Grant, ...]:
+    """Each grant of whole GPUs, with only the nodes that its container can open just now.
+
+    `openable` is known only while NRI denies other GPUs' nodes to each container that starts. It
+    cannot do that for a MIG device that is gone, so grants of MIG devices stay as they are.
+    """
+    if openable is None:
+        return grants
+
+    def narrow(grant: Grant) -> Grant:
+        first = grant.holdings[0]
+        nodes = openable.get((first.pod_uid, first.container), frozenset())
+        is_whole = first.device_id.startswith("GPU-")
+        return Grant(grant.holdings, grant.nodes & nodes) if is_whole else grant
+
+    return tuple(map(narrow, grants))
 
 
 def outdated(

@@ -5,7 +5,8 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from gpulet.model.status import ConfigStatus, DeviceStatus, PluginState, ResourceStatus
+from gpulet.model.offers import Holding
+from gpulet.model.status import ConfigStatus, DeviceStatus, GpuStatus, PluginState, ResourceStatus
 from gpulet.policy.withholding import CHANGING
 from tests.doctor.node.host import GPU, UID, containerd
 
@@ -154,6 +155,17 @@ def test_a_reply_from_before_the_gpus_changed_their_minors(ours):
         f"main holds {ours.uuids[1]}, at /dev/nvidia1",
         f"it is given /dev/nvidia3, which is {ours.uuids[3]}",
     )
+
+
+def test_with_nri_a_renumbered_pod_matters_only_while_the_agent_counts_the_other_gpu(ours):
+    renumber(ours, 1, 0, 2, 3)
+    ours.admit(ours.uuids[:1], devices=nodes(0))
+    holding = Holding(GPU, ours.uuids[0], container="main", pod_uid=UID)
+    other = GpuStatus(1, True, None, uuid=ours.uuids[1], holders=(holding,))
+    ours.with_gpulet(nri_is_active=True, gpus=(other,))
+    assert ours.uuids[1] in ours.only("gpu-renumbered").evidence[1]
+    ours.with_gpulet(nri_is_active=True, gpus=(replace(other, holders=()),))
+    ours.only()
 
 
 @pytest.mark.parametrize("minors", [(), (0, 1, 2, 3)], ids=["left to the runtime", "all"])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gpulet.doctor.allocations import holder
 from gpulet.doctor.catalogue import finding
 from gpulet.doctor.checks.case import Case
+from gpulet.doctor.checks.driver_folders import covering_volume, hidden_library
 from gpulet.doctor.checks.pod_spec import granting_value, unset
 from gpulet.doctor.resources import GPU, gpus_asked
 from gpulet.doctor.stack import Role
@@ -15,15 +16,8 @@ from gpulet.model.findings import Finding
 from gpulet.model.runtime import is_nvidia_program
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
-from gpulet.policy.driver_mounts import CUDA_IMAGE_LIBRARY_DIR, RHEL_LIBRARY_DIR
 
 SANDBOXES = re.compile("kata|runsc|gvisor")
-LIBRARY_DIRS = (
-    "/usr/lib/x86_64-linux-gnu",
-    "/usr/lib/aarch64-linux-gnu",
-    RHEL_LIBRARY_DIR,
-    CUDA_IMAGE_LIBRARY_DIR,
-)
 # Nodes that CUDA and NVML do without.
 OPTIONAL_NODES = ("/dev/dri/", "/dev/nvidia-modeset")
 
@@ -116,22 +110,6 @@ def sandbox(case: Case) -> Iterator[Finding]:
         yield finding("sandboxed-runtime", case.subject, evidence, remedy, fix)
 
 
-def covering_volume(case: Case) -> Iterator[Finding]:
-    for container in case.gpu_containers:
-        for mount in container.volume_mounts:
-            top = mount.mount_path.rstrip("/") + "/"
-            covered = next((path for path in LIBRARY_DIRS if f"{path}/".startswith(top)), None)
-            if covered and "native" in case.strategies:
-                evidence = [f"container {container.name} mounts {mount.name} over {covered}"]
-                remedy = (
-                    "Mount it elsewhere. The runtime must make the driver's mount points in the "
-                    "volume, which fails if it is read-only and litters it if not."
-                )
-                change = (f"-- name: {mount.name}", f"-  mountPath: {mount.mount_path}")
-                fix = case.diff(container, " volumeMounts:", *change)
-                yield finding("volume-over-driver", case.subject, evidence, remedy, fix)
-
-
 def device_groups(case: Case) -> Iterator[Finding]:
     if case.facts.has_nri or not case.facts.restricted_nodes:
         return
@@ -199,6 +177,7 @@ CHECKS = (
     lost_allocation,
     sandbox,
     covering_volume,
+    hidden_library,
     device_groups,
     replicas,
     mps_shared_memory,

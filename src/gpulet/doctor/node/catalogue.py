@@ -46,6 +46,7 @@ CHECKS = {
     "devices-held-by-gone-pod": "The kubelet counts devices for a pod that is gone.",
     "device-gone": "A pod holds a device that the node no longer has.",
     "wrong-gpu": "A pod's stored reply or CDI spec gives it the device node of another GPU.",
+    "gpu-renumbered": "NRI corrects a pod's stored reply, but the pod can still open another GPU.",
     "admitted-by-nvidia-plugin": "A pod's stored reply needs the toolkit, and NRI is not active.",
     "admitted-under-older-driver": "A pod's stored reply names an earlier driver's libraries.",
     "cdi-device-unresolvable": "A pod's stored reply names a CDI device that no spec has.",

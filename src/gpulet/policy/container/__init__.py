@@ -11,6 +11,7 @@ from gpulet.model.container import Adjustment, Allocation, Container, Cut, Part,
 from gpulet.model.edits import ContainerEdits
 from gpulet.policy.container.capabilities import capabilities_problem, limit_to_capabilities
 from gpulet.policy.container.cuda import library_path
+from gpulet.policy.container.renumbering import wrong_nodes
 from gpulet.policy.container.requests import (
     DRIVER_ONLY,
     IMEX,
@@ -25,6 +26,13 @@ from gpulet.policy.container.requests import (
     quoted,
 )
 from gpulet.policy.container.requirements import unmet_requirement
+from gpulet.policy.container.volumes import (
+    SPARE_LIBRARY_DIR,
+    driver_mounts_inside,
+    outside_volumes,
+    volume_folders,
+    volumes_on_top,
+)
 
 # Where the link of a file that the driver no longer has leads. Runtimes show a source resolved.
 RETIRED_SOURCE = "/driver/v1/empty"
@@ -39,6 +47,8 @@ def decide(container: Container, authority: Allocation | Trust, supply: Supply) 
     if isinstance(authority, Trust):
         return _grant_request(container, authority, supply)
     adjustment = _grant_allocation(container, authority, supply)
+    if not (authority.is_observer and names_in_variable(container.env)):
+        adjustment = replace(adjustment, revoked=wrong_nodes(container, authority, supply))
     return (
         adjustment if authority.is_observer else _cut_cdi(container, authority, supply, adjustment)
     )
@@ -90,7 +100,8 @@ def _grant_allocation(container: Container, allocation: Allocation, supply: Supp
     # A request that was cut is not handed on: NRI cannot always write a clean list of devices.
     if supply.driver and can_deliver and (parts or observes) and (cuts or not is_delegated):
         wanted = _needs(supply.driver, parts, allocation.extras, supply)
-        return replace(_deliver(container, wanted, parts, supply), cuts=tuple(cuts))
+        delivered = _deliver(container, wanted, parts, supply, is_replayed=True)
+        return replace(delivered, cuts=tuple(cuts))
     # Whatever is left of the request is for NVIDIA's runtime, if there is one, to act on.
     is_replaced = overreaches or (in_variable and not allocation.uuids)
     env = {VISIBLE_DEVICES: ",".join(allocation.uuids) or NOTHING} if is_replaced else {}
@@ -128,29 +139,51 @@ def _needs(
 
 
 def _deliver(
-    container: Container, wanted: ContainerEdits, parts: Sequence[Part], supply: Supply
+    container: Container,
+    wanted: ContainerEdits,
+    parts: Sequence[Part],
+    supply: Supply,
+    *,
+    is_replayed: bool = False,
 ) -> Adjustment:
-    """Adds what the container lacks, and takes its request away so that no one acts on it again."""
-    retired = [m.container_path for m in container.mounts if m.host_path.endswith(RETIRED_SOURCE)]
-    present = {m.container_path: m for m in container.mounts if m.container_path not in retired}
-    missing = {m.container_path: m for m in wanted.mounts if m.container_path not in present}
-    if missing:
-        # A mount point cannot be made in a read-only volume, and the container would not start.
-        sealed = tuple(f"{path.rstrip('/')}/" for path, m in present.items() if m.read_only)
-        missing = {path: mount for path, mount in missing.items() if not path.startswith(sealed)}
+    """Adds what the container lacks, and takes its request away so that no one acts on it again.
+
+    `is_replayed` says that it may have the driver's mounts from an Allocate response already.
+    """
+    volumes = volume_folders(container, wanted)
+    replayed = dict.fromkeys(m.container_path for m in wanted.mounts) if is_replayed else {}
+    wanted = outside_volumes(wanted, volumes)
+    unwanted = [m.container_path for m in container.mounts if m.host_path.endswith(RETIRED_SOURCE)]
+    unwanted += driver_mounts_inside(volumes, container, replayed)
+    present = {m.container_path for m in container.mounts}.difference(unwanted)
+    mounts = {m.container_path: m for m in wanted.mounts if m.container_path not in present}
+    unmount = dict.fromkeys((*unwanted, *names_in_mounts(container)))
+    if mounts or unmount:
+        # After any change the runtime sorts the mounts, and may swap two that have one path.
+        mounts |= {m.container_path: m for m in volumes_on_top(container, replayed)}
 
     def is_usable(path: str) -> bool:
         mode = container.nodes.get(path, 0)
         return mode is None or mode & OPEN_TO_ALL == OPEN_TO_ALL
 
     nodes = {node: None for node in wanted.nodes if not is_usable(node.container_path)}
-    env = {name: value for name, value in wanted.env.items() if name not in container.env}
-    env |= {VISIBLE_DEVICES: NOTHING} | library_path(container.env, parts, supply)
+    has_spare = any(m.container_path.startswith(SPARE_LIBRARY_DIR) for m in wanted.mounts)
+    env = {
+        name: value
+        for name, value in wanted.env.items()
+        if name not in container.env or _follows_libraries(container.env[name], value, volumes)
+    }
+    env |= {VISIBLE_DEVICES: NOTHING} | library_path(container.env, parts, supply, has_spare)
     return Adjustment(
         ContainerEdits(
             tuple(nodes),
-            tuple(missing.values()),
+            tuple(mounts.values()),
             {name: value for name, value in env.items() if container.env.get(name) != value},
         ),
-        tuple(path for path in (*retired, *names_in_mounts(container)) if path not in missing),
+        tuple(path for path in unmount if path not in mounts),
     )
+
+
+def _follows_libraries(old_value: str, new_value: str, volumes: tuple[str, ...]) -> bool:
+    """Whether a variable names a folder that a volume covers, and should name the spare one."""
+    return new_value == SPARE_LIBRARY_DIR and f"{old_value}/".startswith(volumes)

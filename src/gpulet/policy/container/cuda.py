@@ -4,33 +4,25 @@ import re
 from collections.abc import Sequence
 
 from gpulet.model.container import Part, Supply
+from gpulet.policy.container.requirements import is_data_center, lists_driver, switch
+from gpulet.policy.container.volumes import SPARE_LIBRARY_DIR
 from gpulet.policy.driver_mounts import CUDA_IMAGE_LIBRARY_DIR
 
 LIBRARY_PATH = "LD_LIBRARY_PATH"
 COMPAT_DIR = "/usr/local/cuda/compat"
 # A pod overrides either rule by setting its variable to true or false.
 ADD_DRIVER, USE_COMPAT = "GPULET_DRIVER_LIBRARY_PATH", "GPULET_CUDA_COMPAT"
-
-DATA_CENTER = re.compile(r"\b(Tesla|Server Edition|G[BH]\d{3}|[ABHL]\d{1,3}[A-Z]?|T4G)\b")
-DESKTOP = re.compile(r"GeForce|TITAN|Quadro|RTX A")
+CUDA_VERSION = r"(\d{1,3})\b(?:\.(\d{1,3})\b)?"
 
 
-def switch(value: str | None) -> bool | None:
-    """As NVIDIA's programs spell a boolean. Anything else is no choice."""
-    spellings = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
-    return spellings.get((value or "").lower())
-
-
-def is_data_center(model: str | None) -> bool:
-    """Only these support forward compatibility; on the others it fails with CUDA error 804."""
-    return bool(model and DATA_CENTER.search(model) and not DESKTOP.search(model))
-
-
-def library_path(env: dict[str, str], parts: Sequence[Part], supply: Supply) -> dict[str, str]:
+def library_path(
+    env: dict[str, str], parts: Sequence[Part], supply: Supply, has_spare_dir: bool
+) -> dict[str, str]:
     """The driver's folder holds only what a compat folder shadows, so nothing else changes."""
     entries = env[LIBRARY_PATH].split(":") if env.get(LIBRARY_PATH) else []
-    if switch(env.get(ADD_DRIVER)) is not False and CUDA_IMAGE_LIBRARY_DIR not in entries:
-        entries.append(CUDA_IMAGE_LIBRARY_DIR)
+    if switch(env.get(ADD_DRIVER)) is not False:
+        folders = [CUDA_IMAGE_LIBRARY_DIR, *([SPARE_LIBRARY_DIR] if has_spare_dir else [])]
+        entries += [folder for folder in folders if folder not in entries]
     choice = switch(env.get(USE_COMPAT))
     if _needs_compat(env, parts, supply) if choice is None else choice:
         entries = [COMPAT_DIR, *(entry for entry in entries if entry != COMPAT_DIR)]
@@ -38,8 +30,20 @@ def library_path(env: dict[str, str], parts: Sequence[Part], supply: Supply) -> 
 
 
 def _needs_compat(env: dict[str, str], parts: Sequence[Part], supply: Supply) -> bool:
-    major = re.match(r"(\d{1,3})\b", env.get("CUDA_VERSION", "")) or re.search(
-        r"cuda>=(\d{1,3})\b", env.get("NVIDIA_REQUIRE_CUDA", "")
+    """NVIDIA's toolkit reads the supported driver branches from the image's compat library. Its
+    images list the same branches in NVIDIA_REQUIRE_CUDA.
+
+    On a branch that is not listed, the host's library still runs most programs of the same major
+    version. Across a major version it runs none, so the compat folder is the only chance.
+    """
+    requirement = env.get("NVIDIA_REQUIRE_CUDA", "")
+    found = re.match(CUDA_VERSION, env.get("CUDA_VERSION", "")) or re.search(
+        f"cuda>={CUDA_VERSION}", requirement
     )
-    is_ahead = major and supply.cuda_version and int(major[1]) > supply.cuda_version[0]
-    return bool(is_ahead and parts and all(is_data_center(part.model) for part in parts))
+    if not (found and supply.cuda_version and parts):
+        return False
+    major, minor = int(found[1]), int(found[2] or 0)
+    is_needed = major > supply.cuda_version[0] or (
+        (major, minor) > supply.cuda_version and lists_driver(requirement, supply)
+    )
+    return is_needed and all(is_data_center(part.model) for part in parts)

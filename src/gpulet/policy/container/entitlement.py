@@ -9,7 +9,7 @@ from gpulet.model.hardware import Inventory
 from gpulet.model.offers import Holding
 from gpulet.model.runtime import RuntimeSetup, is_nvidia_program
 from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME, wanted_extras
-from gpulet.policy.holdings import Held, locate
+from gpulet.policy.holdings import Grant, Held, locate
 
 
 def allocation_of(
@@ -19,6 +19,7 @@ def allocation_of(
     *,
     namespace: str,
     runtime: Trust | None,
+    grants: Sequence[Grant] = (),
 ) -> Allocation:
     uuids = {held.uuid for held in locate(holdings, inventory)}
     # A device that the driver does not show just now still belongs to its holder.
@@ -31,6 +32,12 @@ def allocation_of(
         tuple(wanted_extras(settings)),
         is_observer,
         runtime if delegates else None,
+        frozenset(
+            path
+            for grant in grants
+            if grant.holdings[0].resource.startswith(VENDOR_PREFIX)
+            for path in grant.nodes
+        ),
     )
 
 

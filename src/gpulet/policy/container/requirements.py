@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 
 from gpulet.model.container import Part, Supply
-from gpulet.policy.container.cuda import is_data_center, switch
 from gpulet.policy.container.requests import is_legacy_image, listed, quoted
 
 VERSION = r"\d{1,9}(?:\.\d{1,9}){0,3}"
@@ -18,13 +17,35 @@ COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+DATA_CENTER = re.compile(r"\b(Tesla|Server Edition|G[BH]\d{3}|[ABHL]\d{1,3}[A-Z]?|T4G)\b")
+DESKTOP = re.compile(r"GeForce|TITAN|Quadro|RTX A")
+
+
+def switch(value: str | None) -> bool | None:
+    """As NVIDIA's programs spell a boolean. Anything else is no choice."""
+    spellings = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
+    return spellings.get((value or "").lower())
+
+
+def is_data_center(model: str | None) -> bool:
+    """Only these support forward compatibility; on the others it fails with CUDA error 804."""
+    return bool(model and DATA_CENTER.search(model) and not DESKTOP.search(model))
+
+
+def lists_driver(requirement: str, supply: Supply) -> bool:
+    """Whether an alternative names a range of driver versions that has the host's in it."""
+    for tests in _alternatives(requirement) if supply.driver_version else ():
+        of_driver = [test for test in tests if test and test[1] == "driver"]
+        if of_driver and all(_holds(test, Part("", ()), supply) for test in of_driver):
+            return True
+    return False
 
 
 def unmet_requirement(env: dict[str, str], parts: Sequence[Part], supply: Supply) -> str | None:
     if switch(env.get("NVIDIA_DISABLE_REQUIRE")):
         return None
     for name, text in _requirements(env).items():
-        alternatives = [[TEST.fullmatch(test) for test in listed(each)] for each in text.split()]
+        alternatives = _alternatives(text)
         for part in parts or [Part("", ())]:
             if alternatives and not any(
                 all(test and _holds(test, part, supply) for test in tests) for tests in alternatives
@@ -35,6 +56,10 @@ def unmet_requirement(env: dict[str, str], parts: Sequence[Part], supply: Supply
                     "CUDA, or set NVIDIA_DISABLE_REQUIRE=true"
                 )
     return None
+
+
+def _alternatives(text: str) -> list[list[re.Match[str] | None]]:
+    return [[TEST.fullmatch(test) for test in listed(each)] for each in text.split()]
 
 
 def _requirements(env: dict[str, str]) -> dict[str, str]:

@@ -9,15 +9,20 @@ from gpulet.policy.resources import WHOLE_PLATFORMS
 def supply_of(inventory: Inventory, mounts: DriverMounts | None) -> Supply:
     driver = inventory.driver
     whole = WHOLE_PLATFORMS.get(driver.platform, ()) if driver else ()
+    answering = (gpu for gpu in inventory.gpus if gpu.uuid not in inventory.unreachable)
+    taken = {node for gpu in answering for node in gpu.nodes}
     parts = []
     for gpu in inventory.gpus:
+        # A lost GPU is remembered with its nodes, which one that answers may have by now.
+        is_lost = gpu.uuid in inventory.unreachable
+        nodes = tuple(node for node in gpu.nodes if not (is_lost and node in taken))
         kind = gpu.model, gpu.compute_capability
         names = (gpu.uuid, str(gpu.index), f"gpu{gpu.index}", *whole)
-        parts.append(Part(gpu.uuid, names, gpu.nodes, *kind))
+        parts.append(Part(gpu.uuid, names, nodes, *kind))
         for device in gpu.mig.devices if gpu.mig else ():
             index = f"{gpu.index}:{device.index}"
             names = (device.uuid, device.uuid.replace("/", "_"), index, f"mig{index}")
-            parts.append(Part(device.uuid, names, gpu.nodes + device.nodes, *kind))
+            parts.append(Part(device.uuid, names, nodes + device.nodes, *kind))
     if not (driver and mounts):
         return Supply(tuple(parts))
     return Supply(tuple(parts), mounts.driver, mounts.extras, driver.version, driver.cuda_version)

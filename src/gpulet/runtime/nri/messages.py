@@ -9,8 +9,10 @@ from gpulet.model.edits import Mount
 from gpulet.policy.container.cuda import LIBRARY_PATH
 from gpulet.policy.container.requests import NOTHING, VISIBLE_DEVICES
 from gpulet.runtime.nri import api_pb2 as api
+from gpulet.runtime.nri.device_rules import allows_any_device
 
 REMOVE = "-"
+NULL_DEVICE, NULL_NUMBER = "/dev/null", os.makedev(1, 3)
 # A variable's value, such that an "=" after it does no harm. "/=" is a folder that no image has.
 # NVIDIA's runtime ignores any list with void in it, and would fail on a device named "=".
 OPEN_ENDED = {LIBRARY_PATH: "{}:/", VISIBLE_DEVICES: f"{NOTHING},"}
@@ -29,6 +31,7 @@ def read_container(container: api.Container) -> Container:
             for node in container.linux.devices
         },
         annotations=dict(container.annotations),
+        may_open_any_device=allows_any_device(container),
     )
 
 
@@ -45,9 +48,13 @@ def render(
     would otherwise see a conflict and fail the container."""
     response, edits = api.CreateContainerResponse(), adjustment.edits
     adjust = response.adjust
-    for path in (*adjustment.unmount, *(mount.container_path for mount in edits.mounts)):
+    # NRI cannot remove a node that the container came with, only replace it. The mount, which is
+    # nodev, makes opening it fail as for any forbidden GPU, and keeps NVML from making it again.
+    masks = (Mount(node.container_path, NULL_DEVICE) for node in adjustment.revoked)
+    mounts = (*edits.mounts, *masks)
+    for path in (*adjustment.unmount, *(mount.container_path for mount in mounts)):
         adjust.mounts.add(destination=REMOVE + path)
-    for mount in edits.mounts:
+    for mount in mounts:
         adjust.mounts.add(
             destination=mount.container_path,
             type="bind",
@@ -61,12 +68,21 @@ def render(
         adjust.annotations[key if value else REMOVE + key] = value
     for node in edits.nodes:
         if (number := device_number(node.host_path)) is not None:
-            adjust.linux.devices.add(path=REMOVE + node.container_path)
-            device = adjust.linux.devices.add(
-                path=node.container_path, type="c", major=os.major(number), minor=os.minor(number)
-            )
-            device.file_mode.value = 0o666
+            _set_node(adjust, node.container_path, number)
+    for node in adjustment.revoked:
+        _set_node(adjust, node.container_path, NULL_NUMBER)
+        if (number := device_number(node.host_path)) is not None:
+            rule = adjust.linux.resources.devices.add(allow=False, type="c", access="rw")
+            rule.major.value, rule.minor.value = os.major(number), os.minor(number)
     return response
+
+
+def _set_node(adjust: api.ContainerAdjustment, path: str, number: int) -> None:
+    adjust.linux.devices.add(path=REMOVE + path)
+    device = adjust.linux.devices.add(
+        path=path, type="c", major=os.major(number), minor=os.minor(number)
+    )
+    device.file_mode.value = 0o666
 
 
 def _to_set(env: dict[str, str], container: api.Container) -> dict[str, str]:

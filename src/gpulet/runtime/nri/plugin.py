@@ -9,7 +9,9 @@ from google.protobuf.message import DecodeError
 
 from gpulet.model.cluster import PodName
 from gpulet.model.container import Adjustment, Container
+from gpulet.policy.holdings import OpenableNodes
 from gpulet.runtime.nri import api_pb2 as api
+from gpulet.runtime.nri.device_rules import allowed_gpu_nodes, applies_rules
 from gpulet.runtime.nri.messages import read_container, render, set_twice
 from gpulet.runtime.nri.wire import (
     REQUEST,
@@ -28,6 +30,7 @@ NAME = "gpulet"
 # is 95: during an upgrade both are connected, and this one must be able to correct that one.
 INDEX = "96"
 CREATE_CONTAINER_EVENT = 1 << 3
+STOPPED = 4
 # The runtime takes plugins one at a time, and may spend 5 s on another.
 HANDSHAKE_SECONDS = 15
 DEFAULT_REQUEST_TIMEOUT_SECONDS = 2.0
@@ -56,6 +59,9 @@ class Creation(NamedTuple):
 
 class Owner(Protocol):
     def on_pod(self, uid: str, pod: PodName) -> None: ...
+    def set_openable(self, openable: OpenableNodes | None) -> None:
+        """`None` if the runtime does not let a plugin take a device from a container."""
+
     def adjust(self, creation: Creation) -> Adjustment: ...
     def device_number(self, host_path: str) -> int | None: ...
 
@@ -106,11 +112,12 @@ class _Session:
         self._on_connected, self._await_proof = on_connected, await_proof
         self._runtime = ""
         self._request_timeout_seconds = DEFAULT_REQUEST_TIMEOUT_SECONDS
-        self._pod_count = 0
+        self._pod_uids: dict[str, str] = {}
+        self._gpu_containers: list[tuple[str, str, frozenset[str]]] | None = None
         self._proof_timer: asyncio.TimerHandle | None = None
 
     def describe_synchronize(self) -> str:
-        pods = f"{self._pod_count} pods" if self._pod_count else "pods"
+        pods = f"{len(self._pod_uids)} pods" if self._pod_uids else "pods"
         return (
             f"{self._runtime} allows {self._request_timeout_seconds:g} s for Synchronize, in which "
             f"it sends its {pods} and all their containers"
@@ -157,26 +164,41 @@ class _Session:
         if request.request_timeout > 0:
             self._request_timeout_seconds = request.request_timeout / 1000
         self.is_synchronizing = True
+        self._gpu_containers = [] if applies_rules(request) else None
         return api.ConfigureResponse(events=CREATE_CONTAINER_EVENT).SerializeToString()
 
     def _synchronize(self, payload: bytes) -> bytes:
         request = api.SynchronizeRequest.FromString(payload)
         for pod in request.pods:
             self._owner.on_pod(pod.uid, PodName(pod.namespace, pod.name))
-        self._pod_count += len(request.pods)
+            self._pod_uids[pod.id] = pod.uid
+        if self._gpu_containers is not None:
+            self._gpu_containers += (
+                (each.pod_sandbox_id, each.name, nodes)
+                for each in map(api.Container.FromString, request.containers)
+                if each.state != STOPPED and (nodes := allowed_gpu_nodes(each))
+            )
         if not request.more:
             self._handshake.reschedule(None)
             # A runtime that found the answer late has hung up by then.
             delay = self._request_timeout_seconds + PROOF_MARGIN_SECONDS
             self._proof_timer = asyncio.get_running_loop().call_later(delay, self._on_kept)
             if not self._await_proof:
-                self._on_connected(self._runtime)
+                self._announce()
         return api.SynchronizeResponse(more=request.more).SerializeToString()
 
     def _on_kept(self) -> None:
         if self.is_synchronizing and self._await_proof:
-            self._on_connected(self._runtime)
+            self._announce()
         self.is_synchronizing = False
+
+    def _announce(self) -> None:
+        openable: dict[tuple[str | None, str | None], frozenset[str]] = {}
+        for pod_id, name, nodes in self._gpu_containers or ():
+            key = self._pod_uids.get(pod_id), name
+            openable[key] = nodes.union(openable.get(key, ()))
+        self._owner.set_openable(None if self._gpu_containers is None else openable)
+        self._on_connected(self._runtime)
 
     def _create_container(self, payload: bytes) -> bytes:
         self._on_kept()

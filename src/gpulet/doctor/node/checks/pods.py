@@ -8,6 +8,7 @@ from gpulet.doctor.node.checks import finding
 from gpulet.doctor.node.evidence import Admission, Evidence
 from gpulet.doctor.node.strategies import cdi_names, strategies_of
 from gpulet.model.findings import DRIVER_CAUSES, Finding
+from gpulet.model.hardware import Gpu
 from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
 from gpulet.policy.holdings import locate
 
@@ -86,16 +87,44 @@ def wrong_gpu(node: Evidence, admission: Admission) -> Iterator[Finding]:
     given = {int(found[1]) for found in map(GPU_NODE.search, paths) if found}
     lacking = [g for g in gpus if g.uuid in uuids and g.minor is not None and g.minor not in given]
     foreign = [g for g in gpus if g.uuid not in uuids and g.minor in given]
-    if lacking and foreign:
+    holds = [f"{reply.container} holds {g.uuid}, at /dev/nvidia{g.minor}" for g in lacking]
+    if lacking and foreign and node.nri_is_active and not from_cdi:
+        yield from _renumbered(node, admission, holds, foreign)
+    elif lacking and foreign:
         yield finding(
             "wrong-gpu",
             "the container is given the device node of a GPU that it was not allocated",
             [
-                *(f"{reply.container} holds {g.uuid}, at /dev/nvidia{g.minor}" for g in lacking),
+                *holds,
                 *(f"it is given /dev/nvidia{g.minor}, which is {g.uuid}" for g in foreign),
             ],
             f"generate the node's CDI specs again, and {RECREATE}" if from_cdi else RECREATE,
             _delete(admission),
+        )
+
+
+def _renumbered(
+    node: Evidence, admission: Admission, holds: list[str], foreign: list[Gpu]
+) -> Iterator[Finding]:
+    """NRI corrects the container at each start. The agent knows what it can open meanwhile."""
+    reply = admission.reply
+    within_reach = {
+        gpu.uuid
+        for gpu in (node.status.gpus if node.status else ())
+        if any((h.pod_uid, h.container) == (reply.pod_uid, reply.container) for h in gpu.holders)
+    }
+    if withheld := [gpu for gpu in foreign if gpu.uuid in within_reach]:
+        yield finding(
+            "gpu-renumbered",
+            "the GPUs were renumbered: NRI gives the container its own GPU from its next start on, "
+            "but another GPU is withheld because of it",
+            [
+                *holds,
+                *(f"its device cgroup allows /dev/nvidia{g.minor}, now {g.uuid}" for g in withheld),
+            ],
+            f"{RECREATE}; on containerd 2.2 or later, a restart of the container is enough",
+            _delete(admission),
+            is_error=False,
         )
 
 
