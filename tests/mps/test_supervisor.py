@@ -111,11 +111,39 @@ async def test_a_hung_daemon_is_restarted_but_not_at_the_first_silence(node, ste
 
     monkeypatch.setattr(mps, "run_program", impatient_with_the_hung_one)
     assert "gave no answer in 0.1 s" in await node.problem(wanted)
-    for _ in range(SILENCES_BEFORE_RESTART - 1):
+    for _ in range(daemon.HUNG_SECONDS // 60):
         step()
     assert is_running(pid)
     step()
     assert not is_running(pid) and await node.serves(wanted)
+
+
+def test_a_daemon_that_is_always_late_for_want_of_cpu_is_left_running(node, monkeypatch):
+    node.plan(node.daemon(0))
+    supervisor = Supervisor(node.simulated.machine, node.state_dir)
+    supervisor.reconcile(0)
+    pid = node.pid()
+
+    def too_late(command, environment, seconds, stdin):
+        run_program(command, environment, seconds, stdin)
+        return run_program(command, environment, 0, stdin)
+
+    monkeypatch.setattr(mps, "run_program", too_late)
+    for now in range(0, daemon.HUNG_SECONDS + 30, 10):
+        supervisor.reconcile(now)
+    assert is_running(pid)
+
+
+def test_a_daemon_that_cannot_be_reached_is_restarted_but_not_at_once(node, step):
+    node.plan(node.daemon(0))
+    step()
+    pid = node.pid()
+    (node.pipe_dir() / "control").unlink()
+    for _ in range(SILENCES_BEFORE_RESTART - 1):
+        step()
+    assert is_running(pid)
+    step()
+    assert not is_running(pid)
 
 
 def test_a_damaged_or_deleted_plan_changes_nothing_and_an_empty_one_stops_all(node, step, caplog):

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 START_SECONDS = 10
 QUIT_SECONDS = 3
+HUNG_SECONDS = 120
 MAX_LOG_BYTES = 4 << 20
 
 
@@ -81,6 +82,7 @@ class Daemon:
         self._tools = tools
         self._log_file = self.spec.folder / "log" / "control.log"
         self._child: subprocess.Popen[bytes] | None = None
+        self._open_question: tuple[subprocess.Popen[bytes], float] | None = None
         if not self.is_running():
             self._update(process=None)  # By now its ID may be anyone's.
 
@@ -93,6 +95,27 @@ class Daemon:
         except ProgramError:
             return False
         return True
+
+    def is_hung(self, now: float) -> bool:
+        """Whether it has left one question open for minutes. Call it again to find out.
+
+        A daemon that only waits for the CPU misses every short deadline, but does answer.
+        """
+        if self._open_question is None:
+            try:
+                self._open_question = self._ask_without_waiting(), now
+            except OSError:
+                return False  # That is no fault of the daemon's.
+        asker, asked_at = self._open_question
+        if (status := asker.poll()) is None:
+            return now - asked_at >= HUNG_SECONDS
+        self._open_question = None
+        return status != 0
+
+    def drop_open_question(self) -> None:
+        if self._open_question:
+            self._open_question[0].kill()
+            self._open_question = None
 
     def start(self, save: Callable[[], None]) -> None:
         """Calls `save` whenever the record changes. After an error, `stop` undoes the rest."""
@@ -117,6 +140,7 @@ class Daemon:
 
     def stop(self) -> None:
         """Kills what is left, servers too. The folders stay, as pods have them mounted."""
+        self.drop_open_question()
         if process := self.record.process:
             process.kill_group()
             process.wait(QUIT_SECONDS)
@@ -147,6 +171,19 @@ class Daemon:
 
     def _update(self, **changes: object) -> None:
         self.record = msgspec.structs.replace(self.record, **changes)
+
+    def _ask_without_waiting(self) -> subprocess.Popen[bytes]:
+        reader, writer = os.pipe()
+        with open(writer, "w") as question:
+            question.write("get_default_active_thread_percentage\n")
+        with open(reader) as question:
+            return subprocess.Popen(
+                [self.control.program],
+                env={"PATH": os.defpath, "CUDA_MPS_PIPE_DIRECTORY": self.control.pipe_dir},
+                stdin=question,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
 
     def _make_folders(self) -> None:
         pipe_dir = Path(self.control.pipe_dir)

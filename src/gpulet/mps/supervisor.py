@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import subprocess
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,7 @@ from gpulet.system.logs import Notice
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 5
-# A restart ends every client, so one slow answer is not enough.
+# A restart ends every client, so one wrong answer is not enough.
 SILENCES_BEFORE_RESTART = 3
 MAX_RETRY_SECONDS = 30
 
@@ -128,11 +129,13 @@ class Supervisor:
             daemon.control.thread_percentage()
             clients = [] if is_current else daemon.control.clients()
         except ProgramError as error:
-            watch.silences += 1
             log.warning("%s: the daemon does not answer: %s", resource, error)
-            if watch.silences >= SILENCES_BEFORE_RESTART:
+            is_late = isinstance(error.__cause__, subprocess.TimeoutExpired)
+            watch.silences += not is_late
+            if daemon.is_hung(now) if is_late else watch.silences >= SILENCES_BEFORE_RESTART:
                 self._stop(resource)
             return
+        daemon.drop_open_question()
         watch.silences, watch.retry_seconds = 0, 1
         if clients:
             watch.notice.report(
