@@ -57,10 +57,10 @@ def test_a_file_system_that_is_mounted_in_the_folder_keeps_its_labels(parent):
 
 def test_nothing_is_labelled_where_files_have_no_label():
     folder = fresh_state_dir()
-    before = os.listxattr(folder)
     label_for_containers(folder)
     close_to_containers(folder, like=str(folder.parent))
-    assert os.listxattr(folder) == before
+    with pytest.raises(OSError, match="No data"):
+        labels(folder)
 
 
 def test_a_state_folder_labelled_whole_keeps_the_label_on_mount_sources_alone(parent):
