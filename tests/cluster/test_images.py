@@ -26,7 +26,7 @@ def pods_by_image(request):
         agent.wait_until_ready()
         pods = {
             image: cluster.create_pod(image=image, gpus=1, securityContext=context)
-            for image in GLIBC_IMAGES
+            for image in (*GLIBC_IMAGES, "own-hwcaps")
         }
         yield pods
 
@@ -70,3 +70,11 @@ def test_search_paths_stay_as_the_image_set_them(pod):
 
     assert environment["LD_LIBRARY_PATH"] == "/opt/app/lib"
     assert environment["PATH"] == "/opt/app/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def test_an_image_keeps_its_own_optimised_libraries(pods_by_image):
+    pod = pods_by_image["own-hwcaps"]
+    pod.wait_until_running()
+    expected = dict.fromkeys(("libown-x86-64-v2.so", "libown-tls.so", "libnvcuvid.so"), "loaded")
+
+    assert pod.load_libraries(*expected) == expected

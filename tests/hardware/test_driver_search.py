@@ -220,6 +220,34 @@ def test_jetpack_7_has_two_builds_of_cuda_and_its_loader_picks_one(tmp_path, tol
     }
 
 
+def test_a_jetson_s_programs_are_those_that_its_csv_lists(tmp_path):
+    programs = {
+        "nvidia-smi": "/usr/sbin/nvidia-smi",
+        "nvidia-cuda-mps-control": "/usr/bin/nvidia-cuda-mps-control",
+        "nvidia-cuda-mps-server": "/usr/bin/nvidia-cuda-mps-server",
+    }
+    tree = dict.fromkeys(programs.values(), "#!") | {
+        "/usr/lib/nvidia/libcuda.so.1.1": library("libcuda.so.1")
+    }
+    listed = [*tree, "/usr/bin/nvidia-debugdump"]
+    tree[f"{tegra.CSV_DIR}/drivers.csv"] = "".join(f"lib, {path}\n" for path in listed)
+    assert search(tmp_path, tree).files.programs == programs
+
+
+def test_the_mps_server_is_found_where_debian_keeps_it(tmp_path):
+    tree = driver_in("/usr/lib64") | {"/usr/sbin/nvidia-cuda-mps-server": "#!"}
+    assert list(search(tmp_path, tree).files.programs) == ["nvidia-cuda-mps-server"]
+
+
+def test_only_the_bare_names_that_the_host_has_are_found(tmp_path):
+    links = {
+        "/usr/lib64/libnvidia-ml.so": Symlink(f"libnvidia-ml.so.{VERSION}"),
+        "/usr/lib64/libcuda.so": Symlink("libcuda.so.gone"),
+    }
+    found = search(tmp_path, driver_in("/usr/lib64") | links)
+    assert found.files.bare_names == {"libnvidia-ml.so": "libnvidia-ml.so.1"}
+
+
 def test_debian_s_alternatives_lead_to_the_driver(tmp_path):
     home = "/usr/lib/x86_64-linux-gnu/nvidia/tesla-470"
     links = {

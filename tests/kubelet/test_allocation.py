@@ -138,7 +138,7 @@ async def test_a_stored_reply_learns_the_new_names_of_libraries_that_cuda_loads(
     reply = (await rig.kubelet.admit("pod", 1)).reply
     rig.node.install_driver(replace(rig.node.state().driver, version="384.81"))
     name = "libnvidia-fatbinaryloader.so.384.81"
-    alias = mounted(reply)[f"{LIBRARY_DIR}/glibc-hwcaps/x86-64-v2"] / name
+    alias = mounted(reply)["/usr/lib/glibc-hwcaps/x86-64-v2"] / name
     await eventually(alias.is_symlink)
     assert mounted(reply)[os.readlink(alias)].name == name
 

@@ -164,6 +164,8 @@ class DriverFiles(Value, frozen=True):
     """Other files and folders, by their path in a container."""
     manifests: dict[str, str] = {}
     """The text of files that tell a graphics loader about the driver, by path in a container."""
+    bare_names: dict[str, str] = {}
+    """The SONAME behind each name without a version that the host has, such as libnvcuvid.so."""
 
 
 class Driver(Value, frozen=True):

@@ -1,19 +1,24 @@
 """Where the driver's files go in a container, so that its loader finds them with no ldconfig."""
 
+import posixpath
 from collections.abc import Mapping
 from types import MappingProxyType
 from urllib.parse import quote
 
 from gpulet.model.base import Value
 from gpulet.model.edits import ContainerEdits, LinkFolder, Mount
-from gpulet.model.hardware import Driver
+from gpulet.model.hardware import Driver, DriverFiles
 
-RHEL_LIBRARY_DIR = "/usr/lib64"
 CUDA_IMAGE_LIBRARY_DIR = "/usr/local/nvidia/lib64"
+RHEL_LIBRARY_DIR = "/usr/lib64"
+# Debian's loader searches this after its multiarch folder. Every family's linker searches it.
+COMMON_LIBRARY_DIR = "/usr/lib"
 
-# A folder of links is mounted in these subfolders of each library folder. glibc searches the first
-# up to 2.36 and the second from 2.33; Arm has none that every glibc searches. A mount costs start
-# time, and this one spares RHEL-family images a second mount for each library.
+# One folder of links, the alias folder, is mounted at these subfolders of the two folders above.
+# glibc searches the first up to 2.36 and the second from 2.33; Arm has none that every glibc
+# searches. A mount costs start time, and this one stands for a mount of each further name.
+# It is never mounted in the multiarch folder, where it would hide the optimised libraries that
+# Debian-family images keep in subfolders of the same names.
 ALIAS_SUBFOLDERS = {"x86_64": ("tls", "glibc-hwcaps/x86-64-v2")}
 # It also lets a stored reply learn new names. libcuda loads these by a name with the driver's
 # version in it, so they are mounted once more, under one that an upgrade does not change.
@@ -32,11 +37,19 @@ OPENED_BY_PATH = {"libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1"}
 # CUDA_IMAGE_LIBRARY_DIR on LD_LIBRARY_PATH, which beats their loader cache.
 SHADOWED_BY_COMPAT = {"libcuda", "libcudadebugger", "libnvidia-nvvm", "libnvidia-ptxjitcompiler"}
 
-# Names besides their SONAME that programs ask for libraries by.
-OTHER_NAMES = {
-    "libcuda.so.1": "libcuda.so",
-    "libnvidia-opticalflow.so.1": "libnvidia-opticalflow.so",
+# Programs are linked with these, as in `gcc -lnvidia-ml`, so they are given whether or not the host
+# has the name. Each needs a mount of its own, since a linker does not search the alias folder.
+LINKER_NAMES = {
+    "libcuda.so": "libcuda.so.1",
+    "libnvcuvid.so": "libnvcuvid.so.1",
+    "libnvidia-encode.so": "libnvidia-encode.so.1",
+    "libnvidia-ml.so": "libnvidia-ml.so.1",
+    "libnvidia-opticalflow.so": "libnvidia-opticalflow.so.1",
 }
+# Stored replies name a link of each of these. Any other name is mounted from its SONAME's link.
+HAVE_OWN_LINK = {"libcuda.so", "libnvidia-opticalflow.so"}
+# OpenCL loads this by its file's name, which has the driver's version in it.
+LOADED_BY_FILE_NAME = "libnvidia-nvvm.so.4"
 GBM_BACKEND = "gbm/nvidia-drm_gbm.so"
 
 ALIAS_FOLDER = "aliases"
@@ -50,6 +63,12 @@ class DriverMounts(Value, frozen=True):
     """What the folder of mount sources must hold for those to work."""
 
 
+def alias_dirs(architecture: str) -> list[str]:
+    """Where a container has the alias folder, in place of anything that its image has there."""
+    subfolders = ALIAS_SUBFOLDERS.get(architecture, ())
+    return [f"{top}/{sub}" for top in (COMMON_LIBRARY_DIR, RHEL_LIBRARY_DIR) for sub in subfolders]
+
+
 def plan_driver_mounts(
     driver: Driver, folder: str, whole_folders: Mapping[str, str] = MappingProxyType({})
 ) -> DriverMounts:
@@ -59,8 +78,7 @@ def plan_driver_mounts(
     so each source is a link in `folder` that can be repointed when the driver changes.
     """
     debian_dir = f"/usr/lib/{driver.architecture}-linux-gnu"
-    subfolders = ALIAS_SUBFOLDERS.get(driver.architecture, ())
-    alias_dirs = [f"{top}/{name}" for top in (debian_dir, RHEL_LIBRARY_DIR) for name in subfolders]
+    alias_mounts = alias_dirs(driver.architecture)
     files = driver.files
     sources: dict[str, str] = {}  # by path in the container
     links, generated, aliases = {}, {}, {}
@@ -70,29 +88,33 @@ def plan_driver_mounts(
         links.update({names[path]: host_path for path, host_path in host_paths.items()})
         return names
 
-    libraries = files.libraries | {
-        other: files.libraries[soname]
-        for soname, other in OTHER_NAMES.items()
-        if soname in files.libraries
-    }
-    for name, host_path in libraries.items():
-        links[f"lib/{name}"] = host_path
-        directories = [debian_dir]
-        if alias_dirs and name not in OPENED_BY_PATH:
-            aliases[f"{ALIAS_FOLDER}/{name}"] = f"{debian_dir}/{name}"
-        else:
-            directories.append(RHEL_LIBRARY_DIR)
-        if name in files.libraries and name.partition(".so")[0] in SHADOWED_BY_COMPAT:
-            directories.append(CUDA_IMAGE_LIBRARY_DIR)
-        sources |= {f"{directory}/{name}": f"lib/{name}" for directory in directories}
-        stem = name.partition(".so")[0]
-        if alias_dirs and stem in LOADED_BY_CUDA and name == f"{stem}.so.{driver.version}":
+    # The path in a container at which the alias folder's links find each library.
+    targets = {}
+    for soname, host_path in files.libraries.items():
+        links[f"lib/{soname}"] = host_path
+        targets[soname] = f"{debian_dir}/{soname}"
+        stem = soname.partition(".so")[0]
+        if stem in SHADOWED_BY_COMPAT:
+            sources[f"{CUDA_IMAGE_LIBRARY_DIR}/{soname}"] = f"lib/{soname}"
+        if alias_mounts and stem in LOADED_BY_CUDA and soname == f"{stem}.so.{driver.version}":
             links[f"lib/{stem}.so"] = host_path
-            sources[f"{VERSION_FREE_DIR}/{stem}.so"] = f"lib/{stem}.so"
-            aliases[f"{ALIAS_FOLDER}/{name}"] = f"{VERSION_FREE_DIR}/{stem}.so"
+            targets[soname] = f"{VERSION_FREE_DIR}/{stem}.so"
+            sources[targets[soname]] = f"lib/{stem}.so"
+
+    for name, soname in _library_names(files).items():
+        source = f"lib/{name if name in HAVE_OWN_LINK else soname}"
+        links[source] = files.libraries[soname]
+        directories = [debian_dir, RHEL_LIBRARY_DIR]
+        if alias_mounts and name not in OPENED_BY_PATH:
+            aliases[f"{ALIAS_FOLDER}/{name}"] = targets[soname]
+            if name == soname:
+                directories = [debian_dir]
+            else:
+                directories = [COMMON_LIBRARY_DIR] if name in LINKER_NAMES else []
+        sources |= {f"{directory}/{name}": source for directory in directories}
     if aliases:
-        sources |= dict.fromkeys(alias_dirs, ALIAS_FOLDER)
-    if {"libnvidia-allocator.so.1", "libnvidia-egl-gbm.so.1"} <= libraries.keys():
+        sources |= dict.fromkeys(alias_mounts, ALIAS_FOLDER)
+    if {"libnvidia-allocator.so.1", "libnvidia-egl-gbm.so.1"} <= files.libraries.keys():
         for directory in (debian_dir, RHEL_LIBRARY_DIR):
             sources[f"{directory}/{GBM_BACKEND}"] = "lib/libnvidia-allocator.so.1"
 
@@ -122,6 +144,14 @@ def plan_driver_mounts(
     }
     edits = ContainerEdits(driver.nodes, mounts(sources), env)
     return DriverMounts(edits, extras, LinkFolder(links, generated, aliases))
+
+
+def _library_names(files: DriverFiles) -> dict[str, str]:
+    """Each name that a container can load a library by, with that library's SONAME."""
+    names = files.bare_names | LINKER_NAMES | {soname: soname for soname in files.libraries}
+    if host_path := files.libraries.get(LOADED_BY_FILE_NAME):
+        names[posixpath.basename(host_path)] = LOADED_BY_FILE_NAME
+    return {name: soname for name, soname in names.items() if soname in files.libraries}
 
 
 def _flat(path: str) -> str:

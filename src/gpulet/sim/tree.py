@@ -187,9 +187,11 @@ def _linux_driver(state: NodeState, driver: DriverProfile, architecture: str) ->
     tree: Tree = {"/usr/bin/nvidia-smi": nvidia_smi(state, driver, "/usr/bin"), **mps_programs()}
     # NVML is how a driver is found, so it comes last.
     for soname in sorted(_sonames(driver), key=lambda name: name.startswith("libnvidia-ml.")):
-        name = f"{soname.partition('.so')[0]}.so.{driver.version}"
+        bare_name = f"{soname.partition('.so')[0]}.so"
+        name = f"{bare_name}.{driver.version}"
         tree[f"{folder}/{name}"] = _library(soname, driver, architecture)
         tree.setdefault(f"{folder}/{soname}", Symlink(name))
+        tree.setdefault(f"{folder}/{bare_name}", Symlink(soname))
     if "libGLX_nvidia.so.0" in driver.libraries:
         icd = {"library_path": f"{folder}/libGLX_nvidia.so.0", "api_version": "1.4.312"}
         manifest = json.dumps({"file_format_version": "1.0.1", "ICD": icd})
@@ -211,10 +213,11 @@ def _tegra_driver(_: NodeState, driver: DriverProfile, architecture: str) -> Tre
         f"{TEGRA_LIBRARY_DIR}/{n}": _library(n, driver, architecture) for n in _sonames(driver)
     }
     link = f"{TEGRA_LIBRARY_DIR}/libcuda.so"
-    listing = "".join(f"lib, {path}\n" for path in libraries) + f"sym, {link}\n"
+    files = {**libraries, **mps_programs()}
+    listing = "".join(f"lib, {path}\n" for path in files) + f"sym, {link}\n"
     return {
         link: Symlink("libcuda.so.1"),
-        **libraries,
+        **files,
         f"{tegra.CSV_DIR}/devices.csv": "".join(f"dev, {path}\n" for path in TEGRA_DEVICES),
         f"{tegra.CSV_DIR}/drivers.csv": listing,
     }

@@ -11,18 +11,14 @@ from gpulet.model.findings import Finding
 from gpulet.policy.container.volumes import real_folder
 from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
 from gpulet.policy.driver_mounts import (
-    ALIAS_SUBFOLDERS,
     CUDA_IMAGE_LIBRARY_DIR,
     RHEL_LIBRARY_DIR,
     VERSION_FREE_DIR,
+    alias_dirs,
 )
 
 LIBRARY_DIRS = ("/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", RHEL_LIBRARY_DIR)
-ALIAS_DIRS = [
-    f"{top}/{name}"
-    for top in (LIBRARY_DIRS[0], RHEL_LIBRARY_DIR)
-    for name in ALIAS_SUBFOLDERS["x86_64"]
-]
+ALIAS_DIRS = alias_dirs("x86_64")
 # Each folder in which the driver's files or folders are mounted.
 DRIVER_FOLDERS = (
     *LIBRARY_DIRS,

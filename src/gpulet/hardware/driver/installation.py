@@ -12,6 +12,7 @@ from gpulet.system.files import read_if_present
 
 NVML = "libnvidia-ml.so.1"
 CUDA = "libcuda.so.1"
+PROGRAMS = ("nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,16 @@ def libraries_among(root: Root, paths: Iterable[str], architecture: str) -> dict
         if soname := read_soname(root.seen(resolved), architecture):
             libraries.setdefault(soname, resolved)
     return libraries
+
+
+def bare_names(root: Root, libraries: dict[str, str]) -> dict[str, str]:
+    """The SONAME for each lib*.so that lies beside its library, as NVIDIA's toolkit finds them."""
+    names = {}
+    for soname, path in libraries.items():
+        name = f"{soname.partition('.so')[0]}.so"
+        if name not in libraries and root.resolve(f"{os.path.dirname(path)}/{name}"):
+            names[name] = soname
+    return names
 
 
 def loader_folders(root: Root) -> list[str]:

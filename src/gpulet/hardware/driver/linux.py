@@ -6,7 +6,9 @@ import re
 from gpulet.hardware.driver.installation import (
     CUDA,
     NVML,
+    PROGRAMS,
     Installation,
+    bare_names,
     first_file,
     libraries_among,
     loader_folders,
@@ -38,13 +40,15 @@ PROGRAM_DIRS = (
     "usr/bin",
     "bin",
     "usr/local/bin",
+    "usr/sbin",  # Debian's MPS server
+    "sbin",
+    "usr/local/sbin",
     "opt/bin",
     "usr/libexec/nvidia/tesla/bin",
     "{arch}-bottlerocket-linux-gnu/sys-root/usr/bin",
     "{arch}-bottlerocket-linux-gnu/sys-root/usr/libexec/nvidia/tesla/bin",
 )
 DATA_DIRS = ("etc", "usr/share", "usr/local/share", "share")
-PROGRAMS = ("nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
 
 VERSIONED_NVML = re.compile(r"libnvidia-ml\.so\.(\d+(?:\.\d+)+)")
 # These come with the driver but have version numbers of their own.
@@ -93,6 +97,7 @@ def find_linux_driver(root: Root, architecture: str, loaded: str | None) -> Inst
         programs=on_host(root, {name: first_file(root, program_dirs, name) for name in PROGRAMS}),
         data=on_host(root, {"/usr/share/nvidia/nvoptix.bin": optix_weights}),
         manifests=loader_manifests(root, data_dirs, libraries, architecture),
+        bare_names=bare_names(root, libraries),
     )
     return Installation(Platform.LINUX, root, files, nvml=(root.seen(libraries[NVML]),))
 

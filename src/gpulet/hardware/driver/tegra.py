@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 from gpulet.hardware.driver.installation import (
     CUDA,
+    PROGRAMS,
     Installation,
+    bare_names,
     libraries_among,
     loader_folders,
     on_host,
@@ -21,6 +23,7 @@ CSV_DIR = "/etc/nvidia-container-runtime/host-files-for-container.d"
 # Older releases add files for CUDA, cuDNN and TensorRT, which images bring for themselves.
 CSV_FILES = ("devices.csv", "drivers.csv", "l4t.csv")
 KINDS = ("dev", "lib", "dir", "sym")
+INTEGRATED_UUID = "tegra"  # What gpulet calls the GPU. CUDA knows it only as device 0.
 MAX_PATH_LENGTH = 1024  # `glob` recurses once for each folder.
 # The host's loader cache covers these folders; an image's does not.
 LIBRARY_DIR_NAMES = ("nvidia", "tegra", "tegra-egl")
@@ -62,7 +65,13 @@ def find_tegra_driver(root: Root, machine: Machine) -> Installation | None:
             "install the nvidia-l4t-cuda package"
         )
     outside_folders = {path: real for path, real in listed.items() if not path.startswith(folders)}
-    files = DriverFiles(on_host(root, libraries), data=on_host(root, outside_folders))
+    by_name = {os.path.basename(path): real for path, real in listed.items() if real}
+    files = DriverFiles(
+        libraries=on_host(root, libraries),
+        programs=on_host(root, {name: by_name.get(name) for name in PROGRAMS}),
+        data=on_host(root, outside_folders),
+        bare_names=bare_names(root, libraries),
+    )
     devices = tuple(dict.fromkeys(path for kind, path in entries if kind == "dev"))
     return Installation(Platform.TEGRA, root, files, device_paths=devices)
 
@@ -73,7 +82,7 @@ def integrated_gpu(machine: Machine) -> Gpu:
     chips = (read_if_present(board / "compatible") or "").split("\0")
     return Gpu(
         index=0,
-        uuid="tegra",
+        uuid=INTEGRATED_UUID,
         model=model and model.strip("\0\n"),
         compute_capability=next(filter(None, map(COMPUTE_CAPABILITIES.get, chips)), None),
     )

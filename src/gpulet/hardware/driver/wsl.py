@@ -4,6 +4,7 @@ from gpulet.hardware.driver.installation import (
     CUDA,
     NVML,
     Installation,
+    bare_names,
     first_file,
     libraries_among,
     on_host,
@@ -36,6 +37,7 @@ def find_wsl_driver(root: Root, architecture: str) -> Installation | None:
         programs=on_host(root, {"nvidia-smi": first_file(root, folders, "nvidia-smi")}),
         # The libraries load the rest from a folder in the store that each Windows update renames.
         data=on_host(root, {DRIVER_STORE: root.resolve(DRIVER_STORE)}),
+        bare_names=bare_names(root, libraries),
     )
     nvml = (root.seen(libraries[DXCORE]), root.seen(libraries[NVML]))
     return Installation(Platform.WSL2, root, files, nvml, device_paths=(DEVICE,))
