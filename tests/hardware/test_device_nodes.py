@@ -1,5 +1,8 @@
 import os
+import re
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +13,10 @@ from gpulet.model.hardware import Gpu
 from gpulet.sim.node import write_tree
 from gpulet.sim.tree import Node, Symlink
 from tests.support import booted, needs_root
+
+needs_mounts = pytest.mark.skipif(
+    os.system("unshare --mount true 2>/dev/null") != 0, reason="needs a mount namespace"
+)
 
 
 @pytest.fixture
@@ -83,13 +90,65 @@ def test_a_gpu_gets_its_own_drm_nodes_only(node):
     ]
 
 
-def test_a_driver_container_s_own_nodes_are_used_when_it_has_them(node):
+@pytest.fixture
+def container(node):
+    """The root of a driver container, which has the driver's files and its own nodes."""
     container = node.root / "run/nvidia/driver"
     container.mkdir(parents=True)
-    (node.root / "usr").rename(container / "usr")
+    for name in ("usr", "dev"):
+        (node.root / name).rename(container / name)
+    return container
+
+
+def test_a_driver_container_with_no_nodes_leaves_them_to_the_host(node, container):
+    (container / "dev").rename(node.root / "dev")
     assert nodes_of(node).shared()[0].host_path == f"{node.root}/dev/nvidiactl"
-    (node.root / "dev").rename(container / "dev")
+
+
+@needs_root
+def test_a_driver_container_s_nodes_are_made_on_the_host_and_named_there(node, container):
+    write_tree(node.root, {"dev/nvidia-uvm": Node(127, 0)})  # Left by an earlier module.
+    nodes = nodes_of(node)
+    for each in (*nodes.shared(), *nodes.of_gpu(Gpu(0, "GPU-x", minor=2)), nodes.capability(21)):
+        assert each.host_path == f"{node.root}{each.container_path}"
+        # Stored replies name the driver container's.
+        own = os.stat(f"{container}{each.container_path}")
+        assert os.stat(each.host_path).st_rdev == own.st_rdev != 0
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("on_host", "is_named"),
+    [(Node(126, 0), True), (Node(126, 1), False), ("a file", False), (None, False)],
+)
+def test_the_host_s_node_is_named_only_if_it_has_the_same_number(
+    node, container, on_host, is_named
+):
+    write_tree(container, {"dev/gdrdrv": Node(126, 0)})
+    write_tree(node.root, {"dev/gdrdrv": on_host} if on_host else {})
+    (found,) = nodes_of(node).matching("/dev", re.compile("gdrdrv"))
+    assert found.host_path == f"{node.root if is_named else container}/dev/gdrdrv"
+
+
+def test_a_host_whose_dev_cannot_be_written_leaves_the_driver_container_s_nodes(node, container):
+    write_tree(node.root, {"dev": "not a folder"})
     assert nodes_of(node).shared()[0].host_path == f"{container}/dev/nvidiactl"
+
+
+@needs_mounts
+def test_the_agent_s_own_dev_is_not_taken_for_the_host_s(node, container):
+    """As in NVIDIA's chart, the agent's container is given the driver's root and not the host's."""
+    script = (
+        "from gpulet.hardware.device_nodes import DeviceNodes\n"
+        "from gpulet.hardware.driver.search import find_driver\n"
+        "from gpulet.hardware.machine import Machine, Path, Root\n"
+        f"driver, proc = Root('/run/nvidia/driver', '{container}'), Path('{node.root}/proc')\n"
+        "machine = Machine(Root('/', '/'), driver, proc)\n"
+        "print(DeviceNodes(machine, find_driver(machine), repair=False).shared()[0].host_path)"
+    )
+    own_dev = 'mount -t tmpfs dev /dev && mknod /dev/nvidiactl c 120 255 && exec "$0" -c "$1"'
+    command = ["unshare", "--mount", "sh", "-c", own_dev, sys.executable, script]
+    assert subprocess.check_output(command, text=True) == "/run/nvidia/driver/dev/nvidiactl\n"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,11 @@
 """Makes sure that the device nodes exist which a container will be given.
 
 After boot they are often missing: NVIDIA's own tools create them on first use.
+
+A driver container has a /dev of its own. Its nodes are made in the host's /dev as well, and a
+container is given the host's wherever the numbers agree. CRI-O refuses a privileged container a
+node whose two paths differ if the host has one at the container's path, and in a user namespace
+runc binds the host's node at the container's path, whichever was named.
 """
 
 import contextlib
@@ -15,7 +20,7 @@ from pathlib import Path
 from gpulet.hardware import kernel
 from gpulet.hardware.driver import tegra, wsl
 from gpulet.hardware.driver.installation import Installation
-from gpulet.hardware.machine import DriverUnavailable, Machine
+from gpulet.hardware.machine import DriverUnavailable, Machine, Root
 from gpulet.model.edits import DeviceNode
 from gpulet.model.hardware import Gpu, Platform
 from gpulet.system.files import file_revision, replacing, write_link
@@ -56,6 +61,7 @@ class DeviceNodes:
         has_own_nodes = any(installation.root.resolve(path) for path in telltales)
         self._root = machine.dev_root or (installation.root if has_own_nodes else machine.host)
         self.roots = tuple(dict.fromkeys((self._root, machine.host)))
+        self._prefers_host = self._root != machine.host and machine.sees_host_dev()
         self._majors = self._read_majors()
 
     def shared(self) -> tuple[DeviceNode, ...]:
@@ -93,10 +99,8 @@ class DeviceNodes:
         names = sorted({name for root in self.roots for name in root.names_in(folder)})
         paths = [f"{folder}/{name}" for name in names if pattern.fullmatch(name)]
         for path in paths if self._repair else ():
-            with contextlib.suppress(OSError):
-                status = os.stat(self._root.seen(path))
-                if stat.S_ISCHR(status.st_mode):
-                    self._link_by_number(path, status.st_rdev)
+            if (number := _number(self._root, path)) is not None:
+                self._link_by_number(self._root, path, number)
         return tuple(filter(None, map(self._existing, paths)))
 
     def _of_platform(self) -> tuple[DeviceNode, ...]:
@@ -113,7 +117,10 @@ class DeviceNodes:
         return {name.removesuffix("-frontend"): major for name, major in majors.items()}
 
     def _existing(self, path: str) -> DeviceNode | None:
-        for root in self.roots:
+        host = self._machine.host
+        number = _number(host, path) if self._prefers_host else None
+        is_same = number is not None and number == _number(self._root, path)
+        for root in (host,) if is_same else self.roots:
             if resolved := root.resolve(path):
                 return DeviceNode(path, root.host_path(resolved))
         return None
@@ -124,8 +131,12 @@ class DeviceNodes:
         owner = module.removesuffix("-caps")
         cause = f"the {owner} module is not loaded; run `modprobe {owner}` on the host"
         if self._repair and module in self._majors:
+            number = os.makedev(self._majors[module], minor)
+            if self._prefers_host:
+                with contextlib.suppress(OSError):  # The driver's own node serves most pods.
+                    self._make(self._machine.host, path, number, mode)
             try:
-                self._make(path, os.makedev(self._majors[module], minor), mode)
+                self._make(self._root, path, number, mode)
             except OSError as error:
                 cause = f"{error.strerror}; run gpulet as root, with the host's /dev writable"
         node = self._existing(path)
@@ -146,8 +157,8 @@ class DeviceNodes:
                 "or add the group to the pod's supplementalGroups"
             )
 
-    def _make(self, path: str, number: int, mode: int) -> None:
-        seen = self._root.seen(self._root.resolve(path) or path)
+    def _make(self, root: Root, path: str, number: int, mode: int) -> None:
+        seen = root.seen(root.resolve(path) or path)
         status = os.stat(seen) if os.path.exists(seen) else None
         if status and not stat.S_ISCHR(status.st_mode):
             return
@@ -156,17 +167,17 @@ class DeviceNodes:
             with replacing(Path(seen)) as temporary:
                 os.mknod(temporary, stat.S_IFCHR, number)
                 temporary.chmod(mode)
-            log.info("created %s", self._root.host_path(path))
-        self._link_by_number(path, number)
+            log.info("created %s", root.host_path(path))
+        self._link_by_number(root, path, number)
 
-    def _link_by_number(self, path: str, number: int) -> None:
+    def _link_by_number(self, root: Root, path: str, number: int) -> None:
         """systemd drops a container's access on reload to any node that it cannot find so."""
         host = self._machine.host
         link = f"dev/char/{os.major(number)}:{os.minor(number)}"
         try:
             current = host.resolve(link)
             if not current or os.stat(host.seen(current)).st_rdev != number:
-                target = os.path.relpath(self._root.host_path(path), host.host_path("dev/char"))
+                target = os.path.relpath(root.host_path(path), host.host_path("dev/char"))
                 write_link(Path(host.seen(link)), target)
         except OSError as error:
             warn_once(
@@ -199,3 +210,12 @@ class DeviceNodes:
             f"cannot load the nvidia-uvm module, which CUDA needs ({failure.strip()}); "
             "run `modprobe nvidia-uvm` on the host"
         )
+
+
+def _number(root: Root, path: str) -> int | None:
+    """The device number of a character device. `None` for anything else."""
+    try:
+        status = os.stat(root.seen(root.resolve(path) or path), follow_symlinks=False)
+    except OSError:
+        return None
+    return status.st_rdev if stat.S_ISCHR(status.st_mode) else None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpulet.config.settings import Settings
 from gpulet.system.files import list_if_present
+from gpulet.system.filesystems import Filesystems
 
 MAX_LINKS_FOLLOWED = 40
 NVIDIA_CHART_MOUNT = "/driver-root"
@@ -91,6 +92,10 @@ class Machine:
             if root and Path(host_path).is_relative_to(root.on_host)
         )
         return next(filter(os.path.exists, paths), None)
+
+    def sees_host_dev(self) -> bool:
+        """False in a container that was not given the host's /, and has a /dev of its own."""
+        return self.host.seen_at != "/" or Filesystems().type_of("/dev") == "devtmpfs"
 
     def exists_on_host(self, path: str) -> bool:
         return self.seen(path) is not None
