@@ -54,7 +54,7 @@ class Provisioner:
             if inventory.driver_problem:
                 self._links.retire_missing(situation.machine.exists_on_host)
             elif provision.mounts:
-                self._links.update(provision.mounts.sources)
+                self._links.update(provision.mounts.sources, situation.machine.seen)
                 is_needed = self._needs_specs(provision.mounts, settings)
                 self._specs = (
                     _write_cdi_specs(inventory, provision.mounts, settings) if is_needed else []
