@@ -91,6 +91,12 @@ RUNTIME = {
         "container create failed: error executing hook `/usr/bin/nvidia-container-toolkit` "
         "(exit code: 1)",
     ],
+    "gvisor-refuses-driver": [
+        "OCI runtime create failed: creating container: cannot create sandbox: cannot create "
+        "sandbox process: failed to get Nvidia driver version: failed to open /dev/nvidiactl: no "
+        "such file or directory",
+        "registering nvproxy driver: unsupported Nvidia driver version: 580.178.04",
+    ],
     "cuda-no-device": ['exec: "nvidia-smi": executable file not found in $PATH: unknown'],
     None: [
         f"failed to fulfil mount request: open /srv/data: {_ENOENT}",

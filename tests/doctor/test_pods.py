@@ -184,7 +184,24 @@ def test_sandboxes(handler):
     cluster = OneNode(gpulet=True)
     cluster.add(runtime_class("other", handler))
     cluster.spec["runtimeClassName"] = "other"
-    assert_finds(cluster, handler != "crun", "sandboxed-runtime")
+    assert_finds(cluster, handler == "kata-qemu", "sandboxed-runtime")
+
+
+def test_gvisor_is_blamed_for_a_container_that_finds_no_gpu(broken):
+    cluster = OneNode(gpulet=True)
+    cluster.add(runtime_class("gvisor", "runsc"))
+    cluster.spec["runtimeClassName"] = "gvisor"
+    cluster.logs["job", "main"] = "no CUDA-capable device" if broken else "Test PASSED"
+    expected = {"gvisor-without-gpu": ["cuda-no-device"]} if broken else {}
+    assert tree(cluster.diagnose("job")) == expected
+
+
+def test_gvisor_has_no_mig():
+    cluster = OneNode(gpulet=True)
+    cluster.add(runtime_class("gvisor", "runsc"))
+    cluster.spec["runtimeClassName"] = "gvisor"
+    cluster.main["resources"]["limits"] = {"nvidia.com/mig-1g.5gb": "1"}
+    assert "MIG" in assert_finds(cluster, True, "gvisor-without-gpu").findings[0].remedy
 
 
 @pytest.mark.parametrize(

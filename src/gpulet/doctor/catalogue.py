@@ -44,7 +44,8 @@ UNHEALTHY = f"{GPU_DOWN} {NO_CAPACITY} plugin-saw-xid device-withheld recovered-
 NOT_DELIVERED = (
     f"{DRIVER_DOWN} {REQUEST_IGNORED} {OLD_REPLY} runtime-not-selected resource-misspelt "
     "sandboxed-runtime volume-over-driver cuda-devices-hidden variable-overrides-request "
-    "device-group-missing device-gone default-runtime-not-nvidia allocation-lost"
+    "device-group-missing device-gone default-runtime-not-nvidia allocation-lost "
+    "gvisor-without-gpu"
 )
 
 # What explains a node's own findings, and is out of the node's sight.
@@ -103,7 +104,8 @@ CHECKS = {
         "The plugin relies on NVIDIA's runtime, and the pod runs under another",
         "default-runtime-not-nvidia"),
     "allocation-lost": _error("The kubelet has no device for a running container with a GPU limit"),
-    "sandboxed-runtime": _warning("A Kata or gVisor sandbox keeps the host's GPUs from the pod"),
+    "sandboxed-runtime": _warning("A Kata sandbox keeps the host's GPUs from the pod"),
+    "gvisor-without-gpu": _error("gVisor does not pass the pod's GPU into its sandbox"),
     "volume-over-driver": _warning("A volume covers a folder in which the driver is mounted"),
     "volume-blocks-driver": _error(
         "A read-only volume covers a folder in which the driver is mounted"),
@@ -132,6 +134,8 @@ CHECKS = {
         "cdi-hook-missing runtime-program-missing"),
     "image-needs-newer-driver": _error("The image requires a newer CUDA than the driver supports"),
     "gpu-unknown": _error("The pod's GPU is no longer on the node", "device-gone"),
+    "gvisor-refuses-driver": _error(
+        "gVisor cannot reach the node's driver, or does not know its version", DRIVER_DOWN),
     "toolkit-hook-failed": _error("NVIDIA's toolkit failed to set the container up", DRIVER_DOWN),
     # The pod's log
     "cuda-driver-insufficient": _error(
@@ -212,6 +216,7 @@ NOT_DETECTED = {
         "doctor quotes the scheduler when it finds no other obstacle"
     ),
     "Which of a ResourceClaim's selectors rules a device out": "CEL is quoted, not evaluated",
+    "A gVisor pod without nvproxy, while its log shows no error": "runsc's config is not read",
     "A lost allocation of a static pod": "the kubelet knows it by another UID",
     "A container left unstarted because the toolkit restarted the runtime": (
         "its status is that of one about to start, and nothing records why the runtime restarted"

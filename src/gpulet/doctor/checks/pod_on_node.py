@@ -17,7 +17,7 @@ from gpulet.model.runtime import is_nvidia_program
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.delivery import FOR_NVIDIA_RUNTIME
 
-SANDBOXES = re.compile("kata|runsc|gvisor")
+GVISOR = re.compile("runsc|gvisor")
 # Nodes that CUDA and NVML do without.
 OPTIONAL_NODES = ("/dev/dri/", "/dev/nvidia-modeset")
 
@@ -97,17 +97,33 @@ def lost_allocation(case: Case) -> Iterator[Finding]:
             yield finding("allocation-lost", case.subject, evidence, remedy, case.delete_command)
 
 
-def sandbox(case: Case) -> Iterator[Finding]:
+def kata(case: Case) -> Iterator[Finding]:
     name = case.pod.spec.runtime_class_name
-    if (
-        case.gpu_containers
-        and "native" in case.strategies
-        and SANDBOXES.search(case.handler or name)
-    ):
+    if case.gpu_containers and "native" in case.strategies and "kata" in (case.handler or name):
         evidence = [f"its RuntimeClass is {name}", "gpulet passes the host's device nodes"]
-        remedy = "Run it under runc. Kata needs a GPU bound to vfio-pci, and gVisor its nvproxy."
+        remedy = "Run it under runc. Kata needs a GPU bound to vfio-pci."
         fix = spec_diff(f"-   runtimeClassName: {name}")
         yield finding("sandboxed-runtime", case.subject, evidence, remedy, fix)
+
+
+def gvisor(case: Case) -> Iterator[Finding]:
+    """gVisor can pass whole GPUs through. Whether it is set up to shows only in the pod's log."""
+    name = case.pod.spec.runtime_class_name
+    for container in case.gpu_containers if GVISOR.search(case.handler or name) else ():
+        evidence = [f"its RuntimeClass is {name}"]
+        if mig := [each for each in gpus_asked(container) if "/mig-" in each]:
+            evidence.append(f"container {container.name} asks for {some(mig)}")
+            remedy = "Ask for a whole GPU, or run it under runc: gVisor does not support MIG."
+        elif container.name in case.blind_containers:
+            evidence.append(f"container {container.name} reports that it finds no GPU")
+            remedy = (
+                'Set nvproxy = "true" under [runsc_config] in the runsc.toml of this handler. '
+                "gVisor turns nvproxy on by itself only for a sandbox that starts with a GPU, "
+                "and a pod's sandbox starts with none."
+            )
+        else:
+            continue
+        yield finding("gvisor-without-gpu", case.subject, evidence, remedy)
 
 
 def device_groups(case: Case) -> Iterator[Finding]:
@@ -175,7 +191,8 @@ CHECKS = (
     runtime_choice,
     variable_over_allocation,
     lost_allocation,
-    sandbox,
+    kata,
+    gvisor,
     covering_volume,
     hidden_library,
     device_groups,

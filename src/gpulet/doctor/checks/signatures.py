@@ -107,6 +107,12 @@ START = (
         recreate=True,
     ),
     Signature(
+        "gvisor-refuses-driver",
+        r"unsupported Nvidia driver version: [\d.]{1,20}|failed to get Nvidia driver version",
+        "gVisor needs /dev/nvidiactl on the host itself, and a driver version that "
+        "`runsc nvproxy list-supported-drivers` lists. Install such a driver, or a newer runsc.",
+    ),
+    Signature(
         "toolkit-hook-failed",
         r"nvidia-container-cli(\.real)?: [\w :/.-]{1,150}"
         r"|error executing hook `/[\w./-]{0,200}nvidia-[\w-]{1,50}`",
