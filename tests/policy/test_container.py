@@ -9,10 +9,11 @@ from gpulet.model.hardware import DriverFiles, Extra
 from gpulet.model.offers import Holding
 from gpulet.model.runtime import Engine, EngineKind, RuntimeSetup, Toolkit
 from gpulet.policy.container import decide
-from gpulet.policy.container.entitlement import allocation_of, nvidia_runtime_behind
+from gpulet.policy.container.entitlement import allocation_of, claimed_by, nvidia_runtime_behind
 from gpulet.policy.container.requests import ACCEPT_MOUNTS, ACCEPT_VARIABLE, permitted_request
 from gpulet.policy.container.supply import supply_of
 from gpulet.policy.driver_mounts import plan_driver_mounts
+from gpulet.policy.holdings import Held
 from tests.policy import nodes
 
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
@@ -330,6 +331,8 @@ def test_lost_gpu_does_not_keep_the_node_that_another_has_taken():
 
     assert revoked("GPU-0", "/dev/nvidia10", supply=after) == {"/dev/nvidia10"}
     assert revoked("GPU-1", "/dev/nvidia10", supply=after) == set()
+    claim = Held(Holding("gpu.nvidia.com", "gpu-10", "ml", claim="a"), "GPU-0", "GPU-0")
+    assert not claimed_by(Container(), "ml", [claim], after)
 
 
 def test_request_within_the_allocation_is_left_to_nvidias_runtime():

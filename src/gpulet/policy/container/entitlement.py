@@ -47,9 +47,11 @@ def claimed_by(
     """The kubelet records no container for a claim. But the runtime has applied its CDI spec by
     now, and a pod cannot ask for device nodes itself."""
     claimed = [each for each in held if each.holding.claim and each.holding.namespace == namespace]
+    # Beside GPUs that have nodes, one that has none is lost, and is in no container.
+    parts = ([part for part in supply.parts if part.nodes] or supply.parts) if claimed else ()
     present = {
         part.uuid
-        for part in (supply.parts if claimed else ())
+        for part in parts
         if all(node.container_path in container.nodes for node in part.nodes)
     }
     return [each.holding for each in claimed if each.uuid in present]
