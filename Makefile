@@ -2,22 +2,40 @@ PYTHON ?= python3
 CONTAINERD ?= 2
 TESTS ?= tests/cluster
 SEEDS ?= 20
+SEED ?= 1
+DISRUPTIONS ?= 200
+PLATFORMS ?=
 IMAGE ?= localhost/gpulet:$(shell sed -n 's/^appVersion: //p' deploy/chart/Chart.yaml)
 BIN := .venv/bin
 # An editable install copies the sh script, so an edit to it calls for another.
 INSTALLED := pyproject.toml constraints.txt src/gpulet/wrapper/gpulet-runtime
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: image manifest demo test soak lint bench lab test-cluster protos schema constraints
+.PHONY: image manifest demo test test-gpu gpu-kit test-platforms soak soak-cluster lint bench \
+	lab test-cluster protos schema constraints
 
 demo: .venv/.runtime
 	@$(BIN)/gpulet demo
 
 test: .venv/.development
-	$(BIN)/pytest --ignore tests/cluster --numprocesses 4 --quiet
+	$(BIN)/pytest --ignore tests/cluster --ignore tests/platforms --numprocesses 4 --quiet
+
+# With a kit from `make gpu-kit`, nothing is downloaded.
+test-gpu: $(if $(wildcard .gpu-kit),,.venv/.development)
+	PYTHON=$(PYTHON) tests/gpu/run
+
+gpu-kit: $(BIN)/pip
+	tests/gpu/pack $(KIT)
+
+test-platforms: .venv/.development
+	lab/platforms/test $(PLATFORMS)
 
 soak: .venv/.development
 	$(BIN)/python -m tests.soak --seeds $(SEEDS)
+
+soak-cluster: .venv/.development
+	lab/install
+	lab/run $(BIN)/python -m tests.cluster.soak --seed $(SEED) --disruptions $(DISRUPTIONS)
 
 lint: .venv/.development
 	$(BIN)/ruff check

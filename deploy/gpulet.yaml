@@ -58,7 +58,7 @@ spec:
     app.kubernetes.io/instance: "gpulet"
     app.kubernetes.io/component: agent
   ports:
-    - {name: metrics, port: 9400, targetPort: metrics}
+    - {name: metrics, port: 9400, targetPort: 9400}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -79,7 +79,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxUnavailable: 10%
+      maxSurge: 10%
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -118,6 +119,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: GPULET_POD_UID
+              valueFrom:
+                fieldRef: {fieldPath: metadata.uid}
             - name: GPULET_HOST_ROOT
               value: "/host"
             - name: GPULET_STATE_DIR
@@ -131,15 +135,15 @@ spec:
           ports:
             - {name: metrics, containerPort: 9400}
           startupProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: 9400}
             periodSeconds: 1
             failureThreshold: 120
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: 9400}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: 9400}
             periodSeconds: 5
             timeoutSeconds: 5
           resources:

@@ -59,7 +59,8 @@ async def healthy(rig, count, resource="nvidia.com/gpu"):
 
 async def swap_kubelet(rig, kind):
     await rig.kubelet.stop()
-    rig.kubelet = kind(rig.folder)
+    earlier, rig.kubelet = rig.kubelet, kind(rig.folder)
+    rig.kubelet.keeps_endpoints = earlier.keeps_endpoints
     await rig.kubelet.start()
     return rig.kubelet
 

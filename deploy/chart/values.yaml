@@ -140,9 +140,10 @@ rbac:
 admissionPolicy:
   enabled: true
 
-selinux:
-  # Label the state folder so that confined containers can read the files mounted from it.
-  labelStateDir: false
+# The pod of `helm test`.
+test:
+  # The resource that it requests one of. With null the chart works it out; see docs/gpu-test.md.
+  resource: null
 
 # With no selector the agent runs on every Linux node, and idles on those that have no GPU.
 nodeSelector:
@@ -154,13 +155,19 @@ tolerations:
 priorityClassName: system-node-critical
 # GKE admits that class outside kube-system only with a ResourceQuota for it.
 priorityClassQuota: false
-# No CPU limit: the kubelet admits no pod while it waits for a throttled agent.
+# No CPU limit: the kubelet admits no pod while it waits for a throttled agent. The request can be
+# small, because the agent raises its own CPU weight.
 resources:
   requests: {cpu: 10m, memory: 100Mi}
   limits: {memory: 1Gi}
 updateStrategy:
   type: RollingUpdate
-  rollingUpdate: {maxUnavailable: 10%}
+  rollingUpdate:
+    # How many nodes are updated at once. On each, the new agent starts before the old one stops.
+    # With 0 the old one stops first, and GPU pods that reach the node meanwhile fail.
+    maxSurge: null
+    # The number of nodes if maxSurge is null or 0.
+    maxUnavailable: 10%
 podAnnotations: {}
 podLabels: {}
 podSecurityContext: {}

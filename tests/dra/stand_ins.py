@@ -89,9 +89,14 @@ class DraNode:
 
     def __init__(self, rig, api):
         self.rig, self.api = rig, api
-        self.socket = rig.folder / "plugins_registry" / dra.SOCKET_NAME
-        self.socket.parent.mkdir()
+        self.registry = rig.folder / "plugins_registry"
+        self.registry.mkdir()
         self.config = rig.folder / "config.json"
+
+    @property
+    def socket(self):
+        """The newest agent's."""
+        return max(self.registry.glob(f"{dra.AGENT_PREFIX}*"), default=self.registry / "none")
 
     def configure(self, devices, **others):
         """In one step, or the agent might act on an empty file."""

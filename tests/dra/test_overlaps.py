@@ -1,6 +1,7 @@
 """What happens while the driver is in the middle of something else."""
 
 import asyncio
+import contextlib
 import gc
 from types import SimpleNamespace
 
@@ -26,7 +27,7 @@ async def test_an_orphan_that_is_expected_during_a_sweep_gets_another(api):
 
 
 async def test_a_call_that_is_under_way_is_answered_before_the_plugin_leaves(short_path):
-    socket, called = short_path / dra.SOCKET_NAME, asyncio.Event()
+    called = asyncio.Event()
 
     async def unprepare(_):
         called.set()
@@ -34,8 +35,10 @@ async def test_a_call_that_is_under_way_is_answered_before_the_plugin_leaves(sho
 
     plugin = dra.DraPlugin(short_path, NODE, None, unprepare, None)
     request = dra_pb2.ClaimsRequest(claims=[dra_pb2.Claim(uid="1")])
-    async with rpc.connect(socket) as channel:
+    async with contextlib.AsyncExitStack() as stack:
         async with plugin.serving():
+            (socket,) = short_path.iterdir()
+            channel = await stack.enter_async_context(rpc.connect(socket))
             call = asyncio.create_task(dra.UNPREPARE.call(channel, request, 45))
             await called.wait()
         assert {uid: each.error for uid, each in (await call).claims.items()} == {"1": ""}
@@ -51,7 +54,7 @@ def test_the_agent_s_end_during_a_call_logs_no_traceback(short_path, caplog):
 
         plugin = dra.DraPlugin(short_path, NODE, prepare, None, lambda: None)
         request = dra_pb2.ClaimsRequest(claims=[dra_pb2.Claim(uid="1")])
-        call = asyncio.create_task(plugin._on_prepare(request, None))
+        call = asyncio.create_task(plugin._on_prepare(request))
         await called.wait()
         call.cancel()
 

@@ -10,14 +10,16 @@ from unittest.mock import AsyncMock
 import grpc
 import pytest
 
-from gpulet.kubelet import plugin, rpc
+from gpulet.kubelet import audit, plugin, rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
+from gpulet.kubelet.endpoint import Endpoint
 from gpulet.kubelet.plugins import Plugins
 from gpulet.kubelet.service import Listeners, PluginService
 from gpulet.kubelet.stand_in import StandInKubelet
 from gpulet.model.offers import Device, Offer
 from gpulet.model.status import PluginState
 from gpulet.sim.state import Fault
+from gpulet.system import inotify
 from gpulet.system.sockets import is_listening
 from tests.support import (
     children_of,
@@ -30,6 +32,11 @@ from tests.support import (
 )
 
 DEAF = Listeners(print, print)
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["kubelet 1.34", "kubelet 1.37"])
+def kubelet_rules(request, rig):
+    rig.kubelet.keeps_endpoints = request.param
 
 
 def own_sockets(rig):
@@ -64,13 +71,14 @@ async def own_plugin(kubelet):
 @contextlib.asynccontextmanager
 async def other_plugin(rig, socket_name, resource="nvidia.com/gpu"):
     service = PluginService(offer_of("theirs", resource), lambda: None, DEAF)
-    server = await rpc.serve(rig.kubelet.socket.with_name(socket_name), service.handlers())
+    endpoint = Endpoint(rig.kubelet.socket.with_name(socket_name), service, lambda: None)
+    await endpoint.open()
     request = api.RegisterRequest(version="v1beta1", endpoint=socket_name, resource_name=resource)
     async with rpc.connect(rig.kubelet.socket) as channel:
         await rpc.REGISTER.call(channel, request, 10)
     await rig.kubelet.until(lambda: rig.kubelet.healthy(resource) == ["theirs"])
     yield
-    await server.stop(None)
+    await endpoint.close()
 
 
 async def test_it_waits_for_a_kubelet_whose_folder_does_not_exist_yet(rig):
@@ -144,7 +152,7 @@ class BusyKubelet(StandInKubelet):
 
 
 async def test_a_kubelet_that_does_not_say_who_serves_is_asked_again(rig, monkeypatch):
-    monkeypatch.setattr(plugin, "AUDIT_SECONDS", 0.01)
+    monkeypatch.setattr(audit, "REPEAT_SECONDS", 0.01)
     monkeypatch.setattr(plugin, "CHECK_SECONDS", 0.01)
     kubelet = await swap_kubelet(rig, BusyKubelet)
     async with own_plugin(kubelet) as plugins:
@@ -159,14 +167,14 @@ async def test_a_kubelet_that_does_not_say_who_serves_is_asked_again(rig, monkey
 
 async def test_two_resources_do_not_set_each_other_registering(rig, monkeypatch):
     monkeypatch.setattr(plugin, "CHECK_SECONDS", 0.01)
-    monkeypatch.setattr(plugin, "QUIET_WAIT_SECONDS", 0.01)
-    monkeypatch.setattr(plugin, "healthy_ids", audit := AsyncMock(return_value=set()))
+    monkeypatch.setattr(audit, "SETTLE_SECONDS", 0.01)
+    monkeypatch.setattr(plugin, "healthy_ids", asking := AsyncMock(return_value=set()))
     async with own_plugin(rig.kubelet) as plugins:
         await healthy(rig, 1)
         plugins.publish([offer_of("ours"), offer_of("more", "nvidia.com/more")])
         await healthy(rig, 1, "nvidia.com/more")
         await asyncio.sleep(0.2)
-    audit.assert_not_called()
+    asking.assert_not_called()
 
 
 async def test_it_returns_after_a_plugin_that_came_and_went_unseen(rig):
@@ -174,26 +182,61 @@ async def test_it_returns_after_a_plugin_that_came_and_went_unseen(rig):
     await in_state(rig, PluginState.REGISTERED)
     agent.send_signal(signal.SIGSTOP)
     async with other_plugin(rig, "nvidia-gpu.sock"):
-        pass
-    await healthy(rig, 0)
+        theirs = rig.kubelet.channels["nvidia.com/gpu"]
+    await eventually(lambda: rig.kubelet.channels.get("nvidia.com/gpu") is not theirs)
     assert not rig.kubelet.socket.with_name("nvidia-gpu.sock").exists()
     agent.send_signal(signal.SIGCONT)
     await healthy(rig, 4)
 
 
-@pytest.mark.parametrize("leaving", [0, 1], ids=["old", "new"])
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-async def test_of_two_overlapping_agents_the_one_that_stays_serves(rig, leaving, ending):
-    await serving(rig, "t4x4", 4)
-    rig.start_agent("--simulate", "t4x4")
-    await eventually(lambda: "a newer gpulet agent serves it" in rig.log())
-    await registered_again(rig, 1)
-    assert len(rig.kubelet.registrations) == 2
-    rig.agents[leaving].send_signal(ending)
-    await registered_again(rig, 2)
-    await eventually(lambda: sum(map(is_listening, own_sockets(rig))) == 1)
-    assert (await rig.kubelet.admit("pod", 1)).reply.devices
-    assert (await status_when(rig, lambda status: status.ready)).resources[0].healthy == 4
+async def test_it_makes_no_socket_that_a_starting_kubelet_could_still_delete(rig):
+    await rig.kubelet.stop()
+    with socket.socket(socket.AF_UNIX) as left_behind:
+        left_behind.bind(str(rig.kubelet.socket))
+    watch = inotify.FolderWatch()
+    watch.add(rig.kubelet.socket.parent, inotify.ENTRIES)
+    async with own_plugin(rig.kubelet) as plugins:
+        await eventually(lambda: "does not answer" in plugins.statuses()[0].reason)
+        assert watch.drain() == set()
+        watch.close()
+        await rig.kubelet.start()
+        await healthy(rig, 1)
+
+
+async def test_each_registration_has_a_new_socket(rig):
+    async with own_plugin(rig.kubelet):
+        for _ in range(3):
+            await healthy(rig, 1)
+            await rig.kubelet.disconnect()
+    endpoints = [each.endpoint for each in rig.kubelet.registrations]
+    assert len(set(endpoints)) == len(endpoints) >= 3
+
+
+@pytest.mark.parametrize("is_noticed", [True, False], ids=["seen", "unseen"])
+async def test_it_returns_after_an_unknown_plugin_while_another_stays(rig, is_noticed):
+    agent = await serving(rig, "t4x4", 4)
+    await in_state(rig, PluginState.REGISTERED)
+    if not is_noticed:
+        agent.send_signal(signal.SIGSTOP)
+    async with other_plugin(rig, "rdma.sock", "example.com/rdma"):
+        async with other_plugin(rig, "acme.sock"):
+            if is_noticed:
+                await in_state(rig, PluginState.STANDING_BY)
+        agent.send_signal(signal.SIGCONT)
+        await healthy(rig, 4)
+        assert (await rig.kubelet.admit("pod", 1)).reply.devices
+
+
+async def test_the_restart_of_a_plugin_for_another_resource_ends_no_standing_by(rig):
+    async with contextlib.AsyncExitStack() as rdma:
+        await rdma.enter_async_context(other_plugin(rig, "rdma.sock", "example.com/rdma"))
+        await serving(rig, "t4x4", 4)
+        async with other_plugin(rig, "acme.sock"):
+            await in_state(rig, PluginState.STANDING_BY)
+            await rdma.aclose()
+            await status_when(rig, lambda status: "rdma.sock" not in status.resources[0].reason)
+            await asyncio.sleep(audit.SETTLE_SECONDS * 4)
+            assert rig.kubelet.healthy() == ["theirs"]
 
 
 @pytest.mark.parametrize("name", ["nvidia-gpu.sock", "nvidiaGPU-1700000000.sock", "acme.sock"])

@@ -1,4 +1,4 @@
-# Values of NVIDIA's device plugin chart that are accepted and have no effect, each with the reason.
+# Values, most of them from NVIDIA's device plugin chart, that are accepted and have no effect, each with the reason.
 allowDefaultNamespace: any namespace will do
 cdi.featureFlags: gpulet's CDI specs have no hooks
 cdi.nvidiaHookPath: gpulet's CDI specs have no hooks
@@ -13,3 +13,4 @@ nfd: the agent needs no Node Feature Discovery, and this chart installs none
 runtimeClassName: the agent runs on the ordinary runtime
 securityContext: the agent has to be privileged
 selectorLabelsOverride: gpulet's DaemonSets have selectors of their own
+selinux.labelStateDir: the agent labels what containers read, wherever SELinux is on

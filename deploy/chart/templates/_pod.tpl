@@ -70,7 +70,10 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
 {{- define "gpulet.nodeVariables" -}}
-{{- include "gpulet.variables" (dict
+- name: GPULET_POD_UID
+  valueFrom:
+    fieldRef: {fieldPath: metadata.uid}
+{{ include "gpulet.variables" (dict
   "GPULET_HOST_ROOT" "/host"
   "GPULET_SIMULATE" .Values.simulate
   "GPULET_STATE_DIR" .Values.hostPaths.stateDir

@@ -2,6 +2,11 @@
 {{- $migConfigMap := include "gpulet.migConfigMapName" . }}
 {{- $configMap := include "gpulet.configMapName" . }}
 {{- $defaultConfig := .Values.config.default }}
+{{- $rolling := .Values.updateStrategy.rollingUpdate | default dict }}
+{{- $atOnce := $rolling.maxUnavailable | default "10%" }}
+{{- $surge := ternary $atOnce $rolling.maxSurge (kindIs "invalid" $rolling.maxSurge) }}
+{{- $overlaps := and (eq .Values.updateStrategy.type "RollingUpdate") (not (has (toString $surge) (list "0" "0%"))) }}
+{{- $sharesPort := and $overlaps .Values.devicePlugin.enableHostNetwork }}
 {{- if .Values.operator.enabled }}
 {{- $configMap = printf "%s-policy" (include "gpulet.fullname" .) }}
 {{- $defaultConfig = "cluster-policy" }}
@@ -18,8 +23,13 @@ spec:
     type: {{ .Values.updateStrategy.type }}
     {{- if eq .Values.updateStrategy.type "RollingUpdate" }}
     rollingUpdate:
-      {{- toYaml .Values.updateStrategy.rollingUpdate | nindent 6 }}
+      maxSurge: {{ $surge }}
+      maxUnavailable: {{ ternary 0 $atOnce $overlaps }}
     {{- end }}
+  {{- if $sharesPort }}
+  # The old agent answers a new pod's first probes, so the new agent gets time to take over.
+  minReadySeconds: 20
+  {{- end }}
   template:
     metadata:
       {{- include "gpulet.podMetadata" $agent | nindent 6 }}
@@ -32,22 +42,6 @@ spec:
       {{- end }}
       {{- if .Values.devicePlugin.enableHostNetwork }}
       hostNetwork: true
-      {{- end }}
-      {{- if .Values.selinux.labelStateDir }}
-      initContainers:
-        # Files take the label of the folder that they are created in.
-        - name: label-state
-          {{- include "gpulet.nodeContainer" . | nindent 10 }}
-          command:
-            - python3
-            - -c
-            - import os, sys; os.setxattr(sys.argv[1], "security.selinux", sys.argv[2].encode())
-            - /state
-            - system_u:object_r:container_file_t:s0
-          resources:
-            {{- toYaml .Values.resources | nindent 12 }}
-          volumeMounts:
-            - {name: state, mountPath: /state}
       {{- end }}
       containers:
         - name: agent
@@ -97,18 +91,21 @@ spec:
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- /* On the host's network, a declared port keeps a second pod off the node. */}}
+          {{- if not $sharesPort }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+          {{- end }}
           startupProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: {{ .Values.metrics.port }}}
             periodSeconds: 1
             failureThreshold: 120
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: {{ .Values.metrics.port }}}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: {{ .Values.metrics.port }}}
             periodSeconds: 5
             timeoutSeconds: 5
           resources:

@@ -10,7 +10,7 @@ spec:
   selector:
     {{- include "gpulet.selector" (list . "agent") | nindent 4 }}
   ports:
-    - {name: metrics, port: {{ .Values.metrics.port }}, targetPort: metrics}
+    - {name: metrics, port: {{ .Values.metrics.port }}, targetPort: {{ .Values.metrics.port }}}
 {{- with .Values.metrics.serviceMonitor }}
 {{- if .enabled }}
 ---

@@ -1,15 +1,11 @@
 """Wires the agent's parts together, and keeps each of them running."""
 
-import asyncio
 import contextlib
-import logging
-import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpulet import __version__
 from gpulet.agent.config_source import ConfigSource
 from gpulet.agent.containers import Containers
 from gpulet.agent.dra_switch import DraSwitch
@@ -41,9 +37,7 @@ from gpulet.model.status import ResourceStatus, Status
 from gpulet.policy.offers import build_plan
 from gpulet.policy.status import build_status, holders_by_gpu
 from gpulet.system.memo import Memo
-from gpulet.system.tasks import supervise
-
-log = logging.getLogger(__name__)
+from gpulet.system.tasks import Jobs, running
 
 
 class Agent:
@@ -92,44 +86,44 @@ class Agent:
         )
         self._dra = DraSwitch(self._offering, self._monitor, self._on_allocate)
         self._exporter = Exporter(self._snapshot, self._status, self._monitor)
-        self._containers = Containers(self._snapshot, self._resources, sockets, record)
+        self._containers = Containers(
+            self._snapshot,
+            # A newer agent is no reason to stop adjusting containers before it has begun to.
+            lambda: () if self._offering.is_frozen else self._resources(),
+            sockets,
+            record,
+            self._offering.set_openable,
+        )
         self._leaks = LeakWatch(
             self._snapshot, self._monitor, self._offering.holders, self._containers, record
         )
         self._endpoints = Endpoints(
-            self._snapshot, self._status, self._exporter, self._health, self._mig
+            self._snapshot, self._status, self.is_serving, self._exporter, self._health, self._mig
         )
 
-    async def run(self) -> None:
-        """Until SIGTERM or SIGINT."""
-        log.info("gpulet %s is starting", __version__)
-        loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_signal_handler(signal.SIGTERM, stop.set)
-        loop.add_signal_handler(signal.SIGINT, stop.set)
-        loop.add_signal_handler(signal.SIGHUP, self._config.reload)
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(supervise(*job)) for job in self._jobs().items()]
-                await stop.wait()
-                log.info("stopping; running pods keep their GPUs")
-                for task in tasks:
-                    task.cancel()
-        except ExceptionGroup as errors:
-            # Not `except*`: before Python 3.11.4, it wraps what is raised in a new group.
-            raise errors.exceptions[0] from None
+    def answering_probes(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return running({"the HTTP server": self._endpoints.serve_public})
 
-    def _jobs(self) -> dict[str, Callable[[], Awaitable[None]]]:
+    def serving(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """The jobs that answer the kubelet and the runtime. They go on during a handover."""
+        return running(
+            {
+                "the device plugins": lambda: self._release.unless_opted_out(self._offering.serve),
+                "the DRA driver": self._dra.run,
+                "the NRI plugin": self._containers.run,
+            }
+        )
+
+    @contextlib.asynccontextmanager
+    async def managing(self) -> AsyncIterator[None]:
+        """The jobs that follow or change the node. Only the active agent runs them."""
         client = self._report.client
-        return {
+        jobs: Jobs = {
             "passthrough": self._passthrough.run,
             "the hardware monitor": self._follow_hardware,
             "the config watch": lambda: self._config.run(has_cluster=client is not None),
             "provisioning": self._offering.keep_provisioned,
-            "the device plugins": lambda: self._release.unless_opted_out(
-                self._offering.plugins.run
-            ),
             "letting go of the driver": self._release.run,
-            "the DRA driver": self._dra.run,
             "the pod watch": self._offering.holders.run,
             "the MPS watch": self._offering.watch_mps,
             "the health keeper": self._health.run,
@@ -137,15 +131,34 @@ class Agent:
             "validation": self._validator.run,
             "the MIG manager": self._mig.run,
             "the exporter": self._exporter.run,
-            "the NRI plugin": self._containers.run,
             "the leak watch": self._leaks.run,
-            "the HTTP server": self._endpoints.serve_public,
             "the control socket": self._endpoints.serve_control,
             "the Node watch": self._report.run,
             "the node's findings": lambda: publish_findings(
                 self._snapshot, self._status, self._offering.holders, self._report
             ),
         }
+        async with running(jobs):
+            yield
+            await self._dra.hand_over()  # A prepare that is under way needs these jobs.
+            self._offering.freeze()
+
+    def hand_over(self, is_served: Callable[[], bool]) -> None:
+        """`is_served` tells whether another agent serves the node."""
+        self._endpoints.successor_serves = is_served
+
+    def reload(self) -> None:
+        self._config.reload()
+
+    def is_ready_for_kubelet(self) -> bool:
+        """Whether a kubelet that started now would be told of every device that can be had."""
+        now = self._snapshot()
+        is_complete = now.offers and not (now.obstacles.node or now.obstacles.changing)
+        has_mps = self._offering.has_checked_mps and not any(now.obstacles.mps.values())
+        return bool((is_complete and has_mps) or now.provision.plan.dra or self._status().ready)
+
+    def is_serving(self) -> bool:
+        return self._containers.is_settled and self._status().ready
 
     def _snapshot(self) -> Snapshot:
         return self._offering.snapshot
@@ -160,6 +173,7 @@ class Agent:
             now.inventory.blindness,
             self._health.problem,
             self._exporter.problem,
+            self._containers.problem,
             *self._dra.problems,
             self._mig.problem,
             self._passthrough.problem,
@@ -188,13 +202,15 @@ class Agent:
         )
 
     async def _follow_hardware(self) -> None:
+        is_first = True
         async with contextlib.aclosing(self._monitor.observations()) as observations:
             async for observation in observations:
                 problem = observation.inventory.driver_problem
                 settings = self._config.settings  # A node of virtual machines needs no driver.
                 is_fatal = settings.fail_on_init_error and not settings.workloads_enabled
-                if problem and self._inventory is None and is_fatal:
+                if problem and is_first and is_fatal and not self._monitor.is_starting:
                     raise GpuletError(problem)
+                is_first = is_first and self._monitor.is_starting
                 self._inventory = observation.inventory
                 self._release.observe(observation.inventory)
                 self._health.observe(observation)
@@ -240,6 +256,7 @@ class Agent:
 
     def _on_publish(self) -> None:
         self._dra.follow()
+        self._containers.look_again()
         self._exporter.follow()
         self._mig.follow()
         self._validator.follow()

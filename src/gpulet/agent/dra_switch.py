@@ -23,7 +23,7 @@ class DraSwitch:
         self._parts = (offering, monitor, on_prepare)
         self._offering, self._alarm = offering, Alarm()
         self._driver: Driver | None = None
-        self._is_opted_out = False
+        self._is_opted_out = self._is_handed_over = False
         if os.path.lexists(Path(offering.snapshot.settings.state_dir, CLAIMS_FILE)):
             self._start()  # At once, before the device plugin can offer what a claim has.
 
@@ -46,7 +46,11 @@ class DraSwitch:
             self.follow()
 
     def follow(self) -> None:
-        if self._driver is None and self._offering.snapshot.provision.plan.dra:
+        if (
+            self._driver is None
+            and not self._is_handed_over
+            and self._offering.snapshot.provision.plan.dra
+        ):
             self._start()
         if self._driver:
             self._driver.follow()
@@ -57,6 +61,11 @@ class DraSwitch:
             if self._driver:
                 await self._driver.run()
                 self._driver = None
+
+    async def hand_over(self) -> None:
+        self._is_handed_over = True
+        if self._driver:
+            await self._driver.hand_over()
 
     def _start(self) -> None:
         from gpulet.agent.dra.driver import Driver

@@ -18,17 +18,22 @@ from gpulet.metrics.text import CONTENT_TYPE
 from gpulet.model.status import Status
 from gpulet.system.logs import printable
 
+HANDED_OVER = http.Response(b"a newer agent has taken over\n", HTTPStatus.SERVICE_UNAVAILABLE)
+
 
 class Endpoints:
     def __init__(
         self,
         snapshot: Callable[[], Snapshot],
         status: Callable[[], Status],
+        is_serving: Callable[[], bool],
         exporter: Exporter,
         health: HealthKeeper,
         mig: MigManager,
     ) -> None:
-        self._snapshot, self._status = snapshot, status
+        self.successor_serves: Callable[[], bool] | None = None
+        """Set once the agent has handed over. It then answers nothing but its probes."""
+        self._snapshot, self._status, self._is_serving = snapshot, status, is_serving
         self._exporter, self._health, self._mig = exporter, health, mig
         settings = snapshot().settings
         self._host, port = http.parse_address(settings.http_address)
@@ -65,7 +70,9 @@ class Endpoints:
         access = self._exporter.access
 
         def refusal(request: http.Request) -> http.Response | None:
-            return None if request.route in self._probes else access.refusal(request)
+            if request.route in self._probes:
+                return None
+            return HANDED_OVER if self.successor_serves else access.refusal(request)
 
         return dataclasses.replace(access, refusal=refusal)
 
@@ -82,9 +89,15 @@ class Endpoints:
         return http.Response(b"ok\n")
 
     async def _ready(self, _: bytes) -> http.Response:
-        status = self._status()
-        code = HTTPStatus.OK if status.ready else HTTPStatus.SERVICE_UNAVAILABLE
-        return http.Response(f"{printable(status.summary)}\n".encode(), code)
+        # On the host's network the newer agent's probes come here, until this agent has gone.
+        if self.successor_serves:
+            is_ready = self.successor_serves()
+            summary = f"a newer agent {'serves' if is_ready else 'is taking over'} this node"
+        else:
+            status, is_ready = self._status(), self._is_serving()
+            summary = status.summary if is_ready == status.ready else "connecting to NRI"
+        code = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
+        return http.Response(f"{printable(summary)}\n".encode(), code)
 
     async def _full_status(self, _: bytes) -> http.Response:
         await self._exporter.freshen()

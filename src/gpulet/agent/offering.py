@@ -17,8 +17,16 @@ from gpulet.kubelet.plugins import Plugins
 from gpulet.kubelet.service import Listeners
 from gpulet.model.offers import Loan, Offer, Terms
 from gpulet.policy.delivery import plan_mps
-from gpulet.policy.holdings import locate, next_ledger, outdated, reshaped_gpus, untraceable
-from gpulet.policy.withholding import Obstacles, withhold
+from gpulet.policy.holdings import (
+    OpenableNodes,
+    corrected,
+    locate,
+    next_ledger,
+    outdated,
+    reshaped_gpus,
+    untraceable,
+)
+from gpulet.policy.withholding import MPS_UNCHECKED, Obstacles, withhold
 from gpulet.store.terms import load_terms, save_terms
 from gpulet.system.memo import Memo
 from gpulet.system.tasks import Alarm, off_loop
@@ -56,9 +64,26 @@ class Offering:
         self._changing: set[str] = set()
         self._mps: dict[str, str | None] = {}
         self.loan = Loan()
+        self._openable: OpenableNodes | None = None
         self._runtime_is_fresh_until = 0.0
         self._passthrough_reason: str | None = None
         self._vm_offers: tuple[Offer, ...] = ()
+        self._published = Alarm()
+        self.is_frozen = False
+
+    @property
+    def has_checked_mps(self) -> bool:
+        return all(d.withheld != MPS_UNCHECKED for o in self.snapshot.offers for d in o.devices)
+
+    async def serve(self) -> None:
+        """The first listing replaces an older agent's, so it waits until every health is known."""
+        while not (self.snapshot.offers and self.has_checked_mps):
+            await self._published.sleep(None)
+        await self.plugins.run()
+
+    def freeze(self) -> None:
+        """Keeps the offers as they are, whatever the jobs that are being cancelled report."""
+        self.is_frozen = True
 
     def follow(self, situation: Situation) -> None:
         self._journal.inventory(situation.inventory)
@@ -71,6 +96,11 @@ class Offering:
             self._passthrough_reason, self._vm_offers = reason, vm_offers
             self.publish()
             self._replanned.ring()
+
+    def set_openable(self, openable: OpenableNodes | None) -> None:
+        """From the NRI plugin, which can deny a container a node of its stored response."""
+        self._openable = openable
+        self.publish()
 
     def lend(self, loan: Loan) -> None:
         earlier, self.loan = self.loan, loan
@@ -107,9 +137,12 @@ class Offering:
 
     def publish(self) -> None:
         """Does no I/O, so that a fault reaches the kubelet at once."""
+        if self.is_frozen:
+            return
         inventory, provision = self.snapshot.inventory, self.snapshot.provision
         plan = provision.plan
-        held = self._locate(self.holders.holdings, inventory, self._ledger, self.holders.grants)
+        grants = corrected(self.holders.grants, self._openable)
+        held = self._locate(self.holders.holdings, inventory, self._ledger, grants)
         self._ledger = self._ledger_for(provision, self._changing)
         problem = "the driver is unavailable" if inventory.driver_problem else provision.problem
         obstacles = Obstacles(
@@ -128,6 +161,7 @@ class Offering:
             self.snapshot, offers=offers, held=held, obstacles=obstacles
         )
         self.plugins.publish(offers)
+        self._published.ring()
         self.holders.set_eager(bool(obstacles.outdated))
         if not obstacles.node:
             self._journal.offers(offers)

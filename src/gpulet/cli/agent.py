@@ -2,18 +2,21 @@ import asyncio
 import os
 from argparse import Namespace
 
-from gpulet.agent.agent import Agent
 from gpulet.agent.control import control_socket
+from gpulet.agent.lifecycle import run_agent
 from gpulet.cli.parser import given_in
 from gpulet.errors import InputError
+from gpulet.hardware.machine import real_host
 from gpulet.system.files import make_folder
 from gpulet.system.logs import log_to_stderr
+from gpulet.system.selinux import close_to_containers
 from gpulet.system.sockets import check_socket_path
 
 
 def run(call: Namespace) -> int:
     given = given_in(call)
-    state_dir = given.alone().state_path
+    settings = given.alone()
+    state_dir = settings.state_path
     check_socket_path(control_socket(state_dir), "--state-dir")
     try:
         make_folder(state_dir)
@@ -25,5 +28,6 @@ def run(call: Namespace) -> int:
             "run the agent as root, or set GPULET_STATE_DIR"
         ) from error
     log_to_stderr()
-    asyncio.run(Agent(given).run())
+    close_to_containers(state_dir, like=real_host(settings).seen(str(state_dir.parent)))
+    asyncio.run(run_agent(given))
     return 0

@@ -40,6 +40,9 @@ class Settings:
         names="--pod-resources-kubelet-socket POD_RESOURCES_SOCKET "
         "DCGM_POD_RESOURCES_KUBELET_SOCKET")
     node_name: str | None = AGENT(None, "This node's name in the cluster.")
+    pod_uid: str | None = AGENT(
+        None, "The UID of the agent's own pod, whose CPU weight it then raises.",
+        names="GPULET_POD_UID")
     kubeconfig: str | None = AGENT(None, "Credentials, in place of the pod's service account.")
     simulate: str | None = AGENT(
         None, "A built-in node or a snapshot file to use in place of the driver.",

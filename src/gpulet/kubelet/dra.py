@@ -1,7 +1,9 @@
 """Serves the kubelet's DRA protocol and its health stream.
 
 All of it is on the registration socket, which the kubelet also calls when a plugin names no other.
-So the agent need not know where the kubelet's folders are on the host.
+So the agent need not know where the kubelet's folders are on the host. Each agent has a socket of
+its own, and of several the kubelet calls the one that registered last. A call that fails, or finds
+no plugin, costs its pod the kubelet's retry period of over a minute.
 """
 
 import asyncio
@@ -10,6 +12,8 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import grpc
 
 from gpulet.errors import GpuletError
 from gpulet.kubelet import rpc
@@ -20,17 +24,18 @@ from gpulet.model.dra import ClaimName, Grant
 from gpulet.model.status import PluginState
 from gpulet.policy.dra.edits import cdi_id
 from gpulet.policy.resources import DRA_DRIVER
-from gpulet.system.files import file_revision, list_if_present
+from gpulet.system.files import list_if_present
 from gpulet.system.logs import printable
 from gpulet.system.sockets import is_listening
-from gpulet.system.tasks import Alarm
+from gpulet.system.tasks import POLL_SECONDS, Alarm, until
 
 log = logging.getLogger(__name__)
 
-SOCKET_NAME = f"{DRA_DRIVER}-reg.sock"
+AGENT_PREFIX = f"{DRA_DRIVER}-gpulet-"
 # The kubelet takes a device's health for unknown after 30 s.
 RESEND_SECONDS = 10
-FAREWELL_SECONDS = 10
+# Within the 45 s that the kubelet gives a call, and the 30 s that it gives a pod to stop.
+FORWARD_SECONDS, FINISH_SECONDS = 40, 15
 MAX_MESSAGE = 500
 
 _DRA = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
@@ -70,19 +75,19 @@ class DraPlugin:
         self.state = PluginState.WAITING
         self.reason: str | None = "not registered yet"
         self.registrations = 0
-        self._socket, self._pool = folder / SOCKET_NAME, pool
+        self._folder, self._pool = folder, pool
+        self._socket: Path | None = None
+        self._calls = 0
+        self._is_forwarding = False
         self._prepare, self._unprepare, self._on_change = prepare, unprepare, on_change
-        self._revision: object = None
         self._problems: Mapping[str, str | None] = {}
         self._streams: set[Alarm] = set()
 
     def must_wait(self) -> bool:
         """One program at a time may act for the driver. `state` and `reason` tell of another."""
-        folder, own = self._socket.parent, SOCKET_NAME if self._has_socket() else None
-        sockets = (
-            n for n in list_if_present(folder) if n.startswith(f"{DRA_DRIVER}-") and n != own
-        )
-        if rival := next((name for name in sockets if is_listening(folder / name)), None):
+        others = self._sockets(f"{DRA_DRIVER}-")
+        rivals = (path for path in others if not path.name.startswith(AGENT_PREFIX))
+        if rival := next((path.name for path in rivals if is_listening(path)), None):
             self.state = PluginState.STANDING_BY
             self.reason = f"another program serves it at {rival}; remove that from this node"
         return rival is not None
@@ -94,29 +99,31 @@ class DraPlugin:
         handlers: rpc.Handlers = {
             GET_INFO: self._get_info,
             NOTIFY: self._on_registration,
-            PREPARE: self._on_prepare,
-            UNPREPARE: self._on_unprepare,
+            PREPARE: self._handler(PREPARE, self._on_prepare),
+            UNPREPARE: self._handler(UNPREPARE, self._on_unprepare),
             WATCH_HEALTH: self._watch_health,
         }
-        # gRPC deletes its path when it stops, even if a successor's socket is there by then.
-        hidden = self._socket.with_name(".gpulet.sock")
-        server, grace = await rpc.serve(hidden, handlers), None
+        socket = self._folder / f"{AGENT_PREFIX}{int(time.time() * 1000):011x}.sock"
+        server = await rpc.serve(socket, handlers)
         try:
-            self._revision = file_revision(hidden)
-            self._socket.unlink(missing_ok=True)  # The kubelet must see the earlier one go.
-            hidden.rename(self._socket)
+            self._socket = socket
+            for other in self._sockets(f"{DRA_DRIVER}-"):
+                if not is_listening(other):
+                    other.unlink(missing_ok=True)  # The kubelet would go on trying it.
             yield
-            grace = FAREWELL_SECONDS  # No one may be left to answer a call that is made again.
         finally:
             self.state, self.reason = PluginState.WAITING, "its socket is gone"
-            if self._has_socket():
-                self._socket.unlink()
-            self._revision = None
+            self._socket = None
             self._wake_streams()
-            await server.stop(grace)
+            await server.stop(FINISH_SECONDS)
+
+    async def forward_new_calls(self) -> None:
+        """Sends further calls to a newer agent, once there is one. Waits for those under way."""
+        self._is_forwarding = True
+        await until(lambda: not self._calls, FINISH_SECONDS)
 
     def is_in_charge(self) -> bool:
-        return self._has_socket() and not self.must_wait()
+        return bool(self._socket and self._socket.exists()) and not self.must_wait()
 
     def report_health(self, problems: Mapping[str, str | None]) -> None:
         """By device name."""
@@ -128,8 +135,43 @@ class DraPlugin:
         for stream in self._streams:
             stream.ring()
 
-    def _has_socket(self) -> bool:
-        return self._revision is not None and file_revision(self._socket) == self._revision
+    def _sockets(self, prefix: str) -> list[Path]:
+        """Other programs' sockets for this driver, the newest agent's last."""
+        paths = (self._folder / n for n in list_if_present(self._folder) if n.startswith(prefix))
+        return [path for path in paths if path != self._socket]
+
+    def _handler(
+        self,
+        method: rpc.Method[api.ClaimsRequest, rpc.Reply],
+        answer: Callable[[api.ClaimsRequest], Awaitable[rpc.Reply]],
+    ) -> Callable[[api.ClaimsRequest, rpc.Context], Awaitable[rpc.Reply]]:
+        async def handle(request: api.ClaimsRequest, context: rpc.Context) -> rpc.Reply:
+            if self._is_forwarding:
+                return await self._forward(method, request, context)
+            self._calls += 1
+            try:
+                return await answer(request)
+            finally:
+                self._calls -= 1
+
+        return handle
+
+    async def _forward(
+        self,
+        method: rpc.Method[api.ClaimsRequest, rpc.Reply],
+        request: api.ClaimsRequest,
+        context: rpc.Context,
+    ) -> rpc.Reply:
+        """Both methods are safe to repeat, so a newer agent that ends meanwhile does no harm."""
+        while True:
+            if not (own := self._socket):
+                await context.abort(grpc.StatusCode.UNAVAILABLE, "the gpulet agent is stopping")
+            for socket in self._sockets(AGENT_PREFIX)[-1:]:
+                if socket.name > own.name:
+                    with contextlib.suppress(rpc.CallFailed):
+                        async with rpc.connect(socket) as channel:
+                            return await method.call(channel, request, FORWARD_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _get_info(self, *_: object) -> registration.PluginInfo:
         versions = ["v1.DRAPlugin", "v1alpha1.DRAResourceHealth"]
@@ -150,9 +192,7 @@ class DraPlugin:
         self._on_change()
         return registration.RegistrationStatusResponse()
 
-    async def _on_prepare(
-        self, request: api.ClaimsRequest, _: rpc.Context
-    ) -> api.NodePrepareResourcesResponse:
+    async def _on_prepare(self, request: api.ClaimsRequest) -> api.NodePrepareResourcesResponse:
         response = api.NodePrepareResourcesResponse()
 
         async def prepare(claim: ClaimName) -> None:
@@ -168,9 +208,7 @@ class DraPlugin:
         await _for_each(request, prepare)
         return response
 
-    async def _on_unprepare(
-        self, request: api.ClaimsRequest, _: rpc.Context
-    ) -> api.NodeUnprepareResourcesResponse:
+    async def _on_unprepare(self, request: api.ClaimsRequest) -> api.NodeUnprepareResourcesResponse:
         response = api.NodeUnprepareResourcesResponse()
 
         async def unprepare(claim: ClaimName) -> None:
@@ -183,7 +221,7 @@ class DraPlugin:
     async def _watch_health(self, *_: object) -> AsyncIterator[health.NodeWatchResourcesResponse]:
         self._streams.add(alarm := Alarm())
         try:
-            while self._revision:
+            while self._socket:
                 response = health.NodeWatchResourcesResponse()
                 for name, problem in self._problems.items():
                     response.devices.add(

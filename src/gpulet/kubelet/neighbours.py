@@ -1,6 +1,7 @@
 """The other device plugins in the kubelet's socket folder, and which of them want our resource."""
 
 import contextlib
+import itertools
 import re
 import zlib
 from dataclasses import dataclass, field
@@ -10,20 +11,26 @@ from gpulet.policy.resources import GPU_RESOURCE
 from gpulet.system.files import list_if_present
 from gpulet.system.sockets import is_listening
 
-AGENT_SOCKET = re.compile(r"gpulet-[0-9a-f]{8}-([0-9a-f]+)\.sock")
+AGENT_SOCKET = re.compile(r"gpulet-[0-9a-f]{8}-([0-9a-f]{11})[0-9a-f]*\.sock")
 # NVIDIA's early releases, and GKE.
 GPU_RESOURCE_SOCKET = re.compile(r"nvidia(GPU.*)?\.sock")
 NVIDIA_SOCKET = re.compile(r"nvidia-(gpu|mig-).*\.sock")
 
 
-def socket_name(resource: str, started_at: float) -> str:
-    """Short, since socket paths are; unique to an agent; and sorted by when the agent started."""
-    return f"{_prefix(resource)}{int(started_at * 1000):011x}.sock"
+_serials = itertools.cycle(range(0x100))
+
+
+def new_socket_name(resource: str, started_at: float) -> str:
+    """A name for one registration. It tells the resource and when the agent started.
+
+    Newer kubelets refuse a name whose earlier connection they have not yet dropped.
+    """
+    return f"{_prefix(resource)}{int(started_at * 1000):011x}{next(_serials):02x}.sock"
 
 
 def is_same_agent(name: str, own_name: str) -> bool:
     """Whether a socket is this agent's, for whichever resource."""
-    return bool(AGENT_SOCKET.fullmatch(name)) and name.split("-")[-1] == own_name.split("-")[-1]
+    return bool(_start_of(name)) and _start_of(name) == _start_of(own_name)
 
 
 @dataclass
@@ -35,20 +42,18 @@ class Neighbours:
     superiors: set[str] = field(default_factory=set)
     """The rivals, and newer gpulet agents."""
     same_resource: set[str] = field(default_factory=set)
+    predecessors: set[str] = field(default_factory=set)
+    """Older gpulet agents that serve the same resource."""
     strangers: set[str] = field(default_factory=set)
     """Other vendors' plugins, which may serve anything."""
     dead: set[str] = field(default_factory=set)
     """Nothing listens on these, or not yet."""
 
-    @property
-    def contenders(self) -> set[str]:
-        return self.superiors | self.same_resource
-
 
 def look_around(kubelet_socket: Path, own_name: str, resource: str) -> Neighbours:
     """Also clears away the sockets that earlier agents left when they were killed."""
     found = Neighbours()
-    own_start = own_name.removeprefix(_prefix(resource)).removesuffix(".sock")
+    own_start = _start_of(own_name)
     for name in list_if_present(kubelet_socket.parent):
         path, agent = kubelet_socket.with_name(name), AGENT_SOCKET.fullmatch(name)
         if path == kubelet_socket or is_same_agent(name, own_name) or not path.is_socket():
@@ -62,8 +67,10 @@ def look_around(kubelet_socket: Path, own_name: str, resource: str) -> Neighbour
             continue
         if _serves(name, resource):
             found.same_resource.add(name)
-        if agent:
-            found.superiors |= {name} if agent[1] > own_start else set()
+        if agent and agent[1] > own_start:
+            found.superiors.add(name)
+        elif agent:
+            found.predecessors |= {name} & found.same_resource
         elif _serves(name, resource) or _is_rival(name):
             found.rivals.add(name)
             found.superiors.add(name)
@@ -88,6 +95,11 @@ def _serves(name: str, resource: str) -> bool:
         or name == f"nvidia-{resource.rpartition('/')[2]}.sock"
         or (resource == GPU_RESOURCE and GPU_RESOURCE_SOCKET.fullmatch(name) is not None)
     )
+
+
+def _start_of(name: str) -> str:
+    agent = AGENT_SOCKET.fullmatch(name)
+    return agent[1] if agent else ""
 
 
 def _prefix(resource: str) -> str:

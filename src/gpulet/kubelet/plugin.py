@@ -1,11 +1,22 @@
-"""Keeps one resource registered with the kubelet.
+"""Keeps one resource registered with the kubelet, with no moment in which it has no plugin.
 
-The kubelet never reopens a stream that ended, and deletes every socket when it starts. It also
-keys plugins by resource name: when any stream of a resource ends, it drops whichever plugin
-registered last, and does not go back to an earlier one whose stream is still open.
+A pod that reaches the kubelet in such a moment fails for good. The kubelet's rules:
+
+- When it starts, it deletes every socket in the folder, and only then listens.
+- It never reopens a stream that ended.
+- It sends each Allocate to the plugin that registered last.
+- Up to 1.36 it remembers one client for each resource. When any stream of that resource ends, it
+  disconnects that client, whoever's stream it was. A registration that fails makes it forget the
+  client, and leaves the devices and the plugin as they were.
+
+A plugin is WAITING until the kubelet watches its socket, and then REGISTERED. It is STANDING_BY
+while another plugin serves the same GPUs. To replace an older agent, it registers, and then sends
+a registration that fails, so that the end of the older agent's stream disconnects nobody. When the
+older agent has gone, it registers once more, so that the kubelet will notice its own end.
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -17,23 +28,32 @@ import grpc
 
 from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
-from gpulet.kubelet.neighbours import Neighbours, is_same_agent, look_around, socket_name
+from gpulet.kubelet.audit import Audit, Listed
+from gpulet.kubelet.endpoint import Endpoint, StreamMode
+from gpulet.kubelet.neighbours import (
+    AGENT_SOCKET,
+    Neighbours,
+    look_around,
+    new_socket_name,
+)
 from gpulet.kubelet.pod_resources import healthy_ids
-from gpulet.kubelet.service import OPTIONS, Listeners, PluginService, Voice
+from gpulet.kubelet.service import OPTIONS, Listeners, PluginService
 from gpulet.model.offers import Offer
 from gpulet.model.status import PluginState, ResourceStatus
 from gpulet.system.files import file_revision
 from gpulet.system.logs import Notice
+from gpulet.system.sockets import is_listening
 from gpulet.system.tasks import Alarm
 
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 1.0
-AUDIT_SECONDS = 5
 FIRST_RETRY_SECONDS = 0.002
 REGISTER_DEADLINE_SECONDS = 10
 STREAM_DEADLINE_SECONDS = 10
 QUIET_WAIT_SECONDS = 0.2
+# For the kubelet to see an older agent's stream end, and for a newer agent to open all its sockets.
+OVERLAP_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -46,18 +66,18 @@ class Plugin:
     def __init__(
         self, offer: Offer, sockets: KubeletSockets, started_at: float, listeners: Listeners
     ) -> None:
-        self.alarm = Alarm()
-        self.service = PluginService(offer, self.alarm.ring, listeners)
+        self.service = PluginService(offer, self._send_listing, listeners)
+        self._alarm = Alarm()
         self._registrations = 0
-        self._resource = offer.resource
-        self._kubelet = sockets
-        self._socket = sockets.registration.with_name(socket_name(offer.resource, started_at))
-        self._server: grpc.aio.Server | None = None
+        self._resource, self._kubelet, self._started_at = offer.resource, sockets, started_at
+        self._own_name = self._new_socket().name
+        self._endpoints: list[Endpoint] = []
+        """The last is the registered one."""
         self._state = PluginState.WAITING
         self._reason: str | None = "not registered yet"
         self._notice = Notice(log)
         self._retry_seconds = FIRST_RETRY_SECONDS
-        self._sockets_changed = False
+        self._changed_sockets: set[str] = set()
 
     def status(self) -> ResourceStatus:
         devices = self.service.offer.devices
@@ -70,21 +90,31 @@ class Plugin:
     async def run(self) -> None:
         try:
             while True:
-                earlier_streams = self.service.streams_opened
                 if await self._register():
-                    self._registrations += 1
                     registered_at = time.monotonic()
-                    cause = await self._stay_registered(earlier_streams)
+                    cause = await self._stay_registered()
                     log.info("%s: %s", self._resource, cause)
                     self._state, self._reason = PluginState.WAITING, cause
-                    await self._stop_serving()
+                    await self._close_endpoints()
                     if time.monotonic() - registered_at > self._retry_seconds * 10:
                         self._retry_seconds = FIRST_RETRY_SECONDS
                     await asyncio.sleep(self._next_pause())
                 else:
-                    await self.alarm.sleep(self._next_pause())
+                    await self._close_endpoints()
+                    await self._alarm.sleep(self._next_pause())
         finally:
-            await self._stop_serving()
+            await self._close_endpoints()
+
+    def folder_changed(self, names: Collection[str]) -> None:
+        """`names` are those of the files that were created or deleted."""
+        kubelet = self._kubelet.registration.name
+        others = {n for n in names if n.endswith(".sock") and not AGENT_SOCKET.fullmatch(n)}
+        self._changed_sockets |= others - {kubelet}
+        if kubelet in names:
+            self._retry_seconds = FIRST_RETRY_SECONDS
+        # This plugin's own failed attempts create and delete sockets too.
+        if self._endpoints or others or kubelet in names:
+            self._alarm.ring()
 
     def _next_pause(self) -> float:
         """Short at first: a starting kubelet has its socket a moment before it listens."""
@@ -92,127 +122,158 @@ class Plugin:
         self._retry_seconds = min(pause * 2, CHECK_SECONDS)
         return pause
 
-    def folder_changed(self, names: Collection[str]) -> None:
-        sockets = {name for name in names if name.endswith(".sock")}
-        sockets.discard(self._kubelet.registration.name)
-        self._sockets_changed |= not all(is_same_agent(name, self._socket.name) for name in sockets)
-        if not self._kubelet.registration.exists():
-            self._retry_seconds = FIRST_RETRY_SECONDS
-        self.alarm.ring()
-
     async def _register(self) -> bool:
         kubelet = self._kubelet.registration
         if not kubelet.exists():
             return self._wait(f"no kubelet at {kubelet}; start it, or correct --kubelet-socket")
+        # A socket made before the kubelet listens may yet be deleted, and be dialled for 10 s.
+        if not is_listening(kubelet):
+            return self._wait(f"the kubelet does not answer at {kubelet}; check that it runs")
+        self._changed_sockets.clear()
         neighbours = self._look_around()
-        if reason := self._reason_to_stand_by(
-            neighbours, await self._is_served_by_stranger(neighbours)
-        ):
-            await self._stop_serving()
+        is_displaced = await self._is_served_by_stranger(neighbours)
+        if reason := _reason_to_stand_by(neighbours, is_displaced):
             return self._wait(reason, PluginState.STANDING_BY)
-        request = api.RegisterRequest(
-            version=rpc.API_VERSION,
-            endpoint=self._socket.name,
-            resource_name=self._resource,
-            options=OPTIONS,
-        )
-        self.service.set_voice(Voice.FULL)
         try:
-            if not (self._server and self._socket.exists()):
-                await self._stop_serving()
-                self._server = await rpc.serve(self._socket, self.service.handlers())
-            async with rpc.connect(kubelet) as channel:
-                await rpc.REGISTER.call(channel, request, REGISTER_DEADLINE_SECONDS)
+            await self._register_endpoint()
+            if neighbours.predecessors:
+                await self._make_kubelet_forget_client()
         except OSError as error:
             return self._wait(f"{error}; run the agent as root, with that folder writable")
         except rpc.CallFailed as error:
-            if error.unreachable:
-                return self._wait(f"the kubelet does not answer at {kubelet}; check that it runs")
-            return self._wait(f"the kubelet refused the registration: {error}")
+            return self._wait(f"the kubelet did not accept the registration: {error}")
         self._state, self._reason = PluginState.WAITING, "the kubelet is not watching yet"
         return True
 
-    async def _stay_registered(self, earlier_streams: int) -> str:
-        """Returns why a new registration is needed.
+    async def _register_endpoint(self) -> None:
+        endpoint = Endpoint(self._new_socket(), self.service, self._alarm.ring)
+        self._endpoints.append(endpoint)
+        await endpoint.open()
+        await self._call_register(endpoint.socket)
+        self._registrations += 1
+        for earlier in self._endpoints[:-1]:
+            earlier.set_mode(StreamMode.MUTED)  # Ending its stream would disconnect the new one.
 
-        A stream or a neighbour can come and go between two looks, so each leaves a mark.
-        """
-        deadline = time.monotonic() + STREAM_DEADLINE_SECONDS
+    async def _make_kubelet_forget_client(self) -> None:
+        async def refuse(_: api.Empty, context: rpc.Context) -> None:
+            reason = "this is expected while one gpulet agent replaces another"
+            await context.abort(grpc.StatusCode.ABORTED, reason)
+
+        socket = self._new_socket()
+        server = await rpc.serve(socket, {rpc.GET_OPTIONS: refuse})
+        try:
+            with contextlib.suppress(rpc.CallFailed):
+                await self._call_register(socket)
+        finally:
+            await server.stop(grace=None)
+
+    async def _call_register(self, socket: Path) -> None:
+        request = api.RegisterRequest(
+            version=rpc.API_VERSION,
+            endpoint=socket.name,
+            resource_name=self._resource,
+            options=OPTIONS,
+        )
+        async with rpc.connect(self._kubelet.registration) as channel:
+            await rpc.REGISTER.call(channel, request, REGISTER_DEADLINE_SECONDS)
+
+    async def _stay_registered(self) -> str:
+        """Follows the kubelet and the neighbours. Returns why a new registration is needed."""
+        now, seen = time.monotonic(), self._look_around()
         kubelet = file_revision(self._kubelet.registration)
-        is_usurped = seems_dropped = False
-        seen = self._look_around()
-        audit_at = time.monotonic() + CHECK_SECONDS if seen.strangers else math.inf
+        audit = Audit(seen.strangers - self._changed_sockets, now)
+        watched_by, outranked_since = now + STREAM_DEADLINE_SECONDS, math.inf
+        predecessor_seen_at = now if seen.predecessors else math.inf
         while True:
-            if not self._socket.exists() or file_revision(self._kubelet.registration) != kubelet:
+            now, endpoint, neighbours = time.monotonic(), self._endpoints[-1], self._look_around()
+            if not endpoint.socket.exists() or file_revision(self._kubelet.registration) != kubelet:
                 return "the kubelet restarted, or a socket was deleted"
-            was_watched = self.service.streams_opened > earlier_streams
-            if not self.service.is_watched and (was_watched or time.monotonic() > deadline):
+            if not endpoint.is_watched and (endpoint.was_watched or now > watched_by):
                 return "the kubelet stopped watching"
-            neighbours = self._look_around()
-            if seen.contenders - neighbours.contenders:
-                return "another plugin for this resource has left"
-            if neighbours != seen or self._sockets_changed:
-                # A stranger may have taken the resource, or left it. Give the kubelet a moment.
-                seen, audit_at = neighbours, time.monotonic() + QUIET_WAIT_SECONDS
-                self._sockets_changed = False
-            elif was_watched and time.monotonic() > audit_at:
-                listed = await healthy_ids(self._kubelet.pod_resources, self._resource)
-                if listed == set() and (is_usurped or (seems_dropped and self._is_serving())):
-                    return "the kubelet dropped this resource when another plugin left"
-                # It may only be behind with a listing, and hanging up can fail an admission.
-                seems_dropped = listed == set() and self._is_serving()
-                is_settled = listed is not None and not neighbours.strangers
-                pause = math.inf if is_settled else AUDIT_SECONDS
-                audit_at = time.monotonic() + (QUIET_WAIT_SECONDS if seems_dropped else pause)
-                is_foreign = is_usurped if listed is None else not self.service.knows(listed)
-                is_usurped = is_foreign and listed != set() and bool(neighbours.strangers)
-            if reason := self._reason_to_stand_by(neighbours, is_usurped):
+            await self._update_audit(audit, neighbours.strangers, seen.strangers)
+            if audit.is_dropped:
+                return "the kubelet dropped this resource when another plugin left"
+            seen = neighbours
+
+            is_displaced = audit.is_displaced and bool(neighbours.strangers)
+            if reason := _reason_to_stand_by(neighbours, is_displaced):
+                outranked_since = min(outranked_since, now)
+                is_shared = is_displaced or neighbours.superiors & neighbours.same_resource
                 # Hanging up would make the kubelet drop a newcomer that serves the same resource.
-                is_shared = is_usurped or neighbours.superiors & neighbours.same_resource
-                self.service.set_voice(Voice.SILENT if is_shared else Voice.EMPTY)
+                if is_shared:
+                    endpoint.set_mode(StreamMode.MUTED)
+                elif neighbours.rivals or now - outranked_since > OVERLAP_SECONDS:
+                    endpoint.set_mode(StreamMode.EMPTY)
                 self._wait(reason, PluginState.STANDING_BY)
             elif self._state is PluginState.STANDING_BY:
                 return "the other plugin has left"
-            elif was_watched and self._state is PluginState.WAITING:
+            elif neighbours.predecessors:
+                predecessor_seen_at = now
+            elif now - predecessor_seen_at > OVERLAP_SECONDS:
+                predecessor_seen_at, watched_by = math.inf, now + STREAM_DEADLINE_SECONDS
+                try:
+                    await self._register_endpoint()
+                except (OSError, rpc.CallFailed) as error:
+                    return f"the kubelet did not accept the registration: {error}"
+
+            if self._state is PluginState.WAITING and endpoint.was_watched:
                 self._state, self._reason = PluginState.REGISTERED, None
                 self._notice.report(None)
                 log.info("%s: registered with the kubelet", self._resource)
-            await self.alarm.sleep(CHECK_SECONDS)
+            await self._alarm.sleep(min(CHECK_SECONDS, max(0, audit.due_at - now)))
 
-    def _look_around(self) -> Neighbours:
-        return look_around(self._kubelet.registration, self._socket.name, self._resource)
+    async def _update_audit(self, audit: Audit, strangers: set[str], earlier: set[str]) -> None:
+        # A neighbour can come and go between two looks, which only the folder's events show.
+        if changed := self._changed_sockets | (strangers ^ earlier):
+            self._changed_sockets = set()
+            audit.sockets_changed(changed, time.monotonic())
+        elif time.monotonic() >= audit.due_at:
+            listed = await self._whose_devices_are_listed()
+            is_serving = self._state is PluginState.REGISTERED and self.status().healthy > 0
+            audit.record(listed, strangers, is_serving, time.monotonic())
 
-    def _reason_to_stand_by(self, neighbours: Neighbours, is_usurped: bool) -> str | None:
-        if neighbours.rivals or is_usurped:
-            return _rival_remedy(neighbours.rivals or neighbours.strangers)
-        return "a newer gpulet agent serves it" if neighbours.superiors else None
+    async def _whose_devices_are_listed(self) -> Listed:
+        ids = await healthy_ids(self._kubelet.pod_resources, self._resource)
+        if not ids:
+            return Listed.NO_ANSWER if ids is None else Listed.NONE
+        return Listed.OURS if self.service.knows(ids) else Listed.FOREIGN
 
     async def _is_served_by_stranger(self, neighbours: Neighbours) -> bool:
         """Before registering: the kubelet has healthy devices only while a plugin serves them."""
         if neighbours.same_resource or not neighbours.strangers:
             return False
-        return bool(await healthy_ids(self._kubelet.pod_resources, self._resource))
+        return await self._whose_devices_are_listed() in (Listed.OURS, Listed.FOREIGN)
 
-    def _is_serving(self) -> bool:
-        return self._state is PluginState.REGISTERED and self.status().healthy > 0
+    def _look_around(self) -> Neighbours:
+        return look_around(self._kubelet.registration, self._own_name, self._resource)
+
+    def _new_socket(self) -> Path:
+        name = new_socket_name(self._resource, self._started_at)
+        return self._kubelet.registration.with_name(name)
+
+    def _send_listing(self) -> None:
+        for endpoint in self._endpoints:
+            endpoint.send()
 
     def _wait(self, reason: str, state: PluginState = PluginState.WAITING) -> bool:
         self._state, self._reason = state, reason
         # What passes within the first few retries is part of any kubelet restart.
-        if self._retry_seconds > QUIET_WAIT_SECONDS or self.service.is_watched:
+        is_watched = any(endpoint.is_watched for endpoint in self._endpoints)
+        if self._retry_seconds > QUIET_WAIT_SECONDS or is_watched:
             self._notice.report(f"{self._resource}: {state}: {reason}")
         return False
 
-    async def _stop_serving(self) -> None:
-        server, self._server = self._server, None
-        if server:
-            await server.stop(grace=None)
-            self._socket.unlink(missing_ok=True)
+    async def _close_endpoints(self) -> None:
+        endpoints, self._endpoints = self._endpoints, []
+        await asyncio.gather(*(endpoint.close() for endpoint in endpoints))
 
 
-def _rival_remedy(sockets: set[str]) -> str:
+def _reason_to_stand_by(neighbours: Neighbours, is_displaced: bool) -> str | None:
+    if not (neighbours.rivals or is_displaced):
+        return "a newer gpulet agent serves it" if neighbours.superiors else None
+    sockets = " or ".join(sorted(neighbours.rivals or neighbours.strangers))
     return (
-        f"another device plugin serves these GPUs ({' or '.join(sorted(sockets))}); remove "
+        f"another device plugin serves these GPUs ({sockets}); remove "
         "that plugin from this node and gpulet takes over (GKE: set the node pool label "
         "gke-no-default-nvidia-gpu-device-plugin=true; Bottlerocket: set "
         "settings.kubelet-device-plugins.nvidia.enabled=false)"

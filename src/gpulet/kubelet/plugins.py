@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from gpulet.kubelet.neighbours import socket_name
+from gpulet.kubelet.neighbours import new_socket_name
 from gpulet.kubelet.plugin import CHECK_SECONDS, KubeletSockets, Plugin
 from gpulet.kubelet.service import Listeners
 from gpulet.model.offers import Offer
@@ -26,7 +26,7 @@ class Plugins:
         self._started_at = time.time()
         self._plugins: dict[str, Plugin] = {}
         self._alarm = Alarm()
-        own_socket = sockets.registration.with_name(socket_name("", self._started_at))
+        own_socket = sockets.registration.with_name(new_socket_name("", self._started_at))
         check_socket_path(own_socket, "--kubelet-socket")
 
     def publish(self, offers: Iterable[Offer]) -> None:

@@ -1,7 +1,5 @@
 """The device plugin's methods for one resource, answered from memory."""
 
-import asyncio
-import enum
 import logging
 import time
 from collections.abc import Callable
@@ -18,7 +16,6 @@ from gpulet.policy.allocation import Allocator, Refusal
 log = logging.getLogger(__name__)
 
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
-NO_DEVICES = api.ListAndWatchResponse()
 
 OnAllocate = Callable[[str, float, bool], None]
 """Is told the resource, the seconds taken, and whether the request was granted."""
@@ -29,14 +26,6 @@ class Listeners:
     on_allocate: OnAllocate
     on_grant: Callable[[Holding], None]
     """Is told one of the IDs that a container was given."""
-
-
-class Voice(enum.Enum):
-    """What the stream says. The kubelet believes whichever stream of a resource spoke last."""
-
-    FULL = enum.auto()
-    EMPTY = enum.auto()
-    SILENT = enum.auto()
 
 
 class Tables:
@@ -59,24 +48,22 @@ class Tables:
 
 
 class PluginService:
-    def __init__(
-        self, offer: Offer, on_stream_change: Callable[[], None], listeners: Listeners
-    ) -> None:
+    """`on_listing` is called whenever the kubelet should be sent the devices again."""
+
+    def __init__(self, offer: Offer, on_listing: Callable[[], None], listeners: Listeners) -> None:
         self._on_allocate, self._on_grant = listeners.on_allocate, listeners.on_grant
         self._tables = Tables(offer)
-        self._on_stream_change = on_stream_change
-        self._updates: set[asyncio.Event] = set()
-        self._voice = Voice.FULL
-        self._repeats = 0
-        self.streams_opened = 0
+        self._on_listing = on_listing
+        self.repeats = 0
+        """How often a listing was to be sent again although it had not changed."""
 
     @property
     def offer(self) -> Offer:
         return self._tables.offer
 
     @property
-    def is_watched(self) -> bool:
-        return bool(self._updates)
+    def listing(self) -> api.ListAndWatchResponse:
+        return self._tables.listing
 
     def knows(self, device_ids: set[str]) -> bool:
         return not device_ids.isdisjoint(device.ID for device in self._tables.listing.devices)
@@ -84,24 +71,16 @@ class PluginService:
     def update(self, offer: Offer) -> None:
         if offer != self.offer:
             self._tables = Tables(offer)
-            self._wake_streams()
-
-    def set_voice(self, voice: Voice) -> None:
-        self._voice = voice
-        self._wake_streams()
+            self._on_listing()
 
     def repeat_listing(self) -> None:
-        self._repeats += 1
-        self._wake_streams()
-
-    def _wake_streams(self) -> None:
-        for update in self._updates:
-            update.set()
+        self.repeats += 1
+        self._on_listing()
 
     def handlers(self) -> rpc.Handlers:
+        """All methods but ListAndWatch, which each endpoint answers for itself."""
         return {
             rpc.GET_OPTIONS: self._get_options,
-            rpc.LIST_AND_WATCH: self._list_and_watch,
             rpc.GET_PREFERRED_ALLOCATION: self._get_preferred_allocation,
             rpc.ALLOCATE: self._allocate,
             rpc.PRE_START_CONTAINER: self._pre_start_container,
@@ -112,25 +91,6 @@ class PluginService:
 
     async def _pre_start_container(self, *_: object) -> api.PreStartContainerResponse:
         return api.PreStartContainerResponse()
-
-    async def _list_and_watch(self, _: api.Empty, context: rpc.Context) -> None:
-        update = asyncio.Event()
-        self._updates.add(update)
-        self.streams_opened += 1
-        self._on_stream_change()
-        sent = None
-        try:
-            while True:
-                listing = self._tables.listing if self._voice is Voice.FULL else NO_DEVICES
-                # Each message makes the kubelet rewrite its checkpoint, so none is sent unasked.
-                if self._voice is not Voice.SILENT and (listing, self._repeats) != sent:
-                    sent = (listing, self._repeats)
-                    await context.write(listing)
-                await update.wait()
-                update.clear()
-        finally:
-            self._updates.remove(update)
-            self._on_stream_change()
 
     async def _get_preferred_allocation(
         self, request: api.PreferredAllocationRequest, _: rpc.Context

@@ -28,15 +28,24 @@ class Unschedulable(Exception):
 
 
 class StandInKubelet:
-    def __init__(self, root: Path) -> None:
+    """Follows kubelets up to 1.36, which know one client for each resource.
+
+    With `keeps_endpoints` it follows later ones, which know each socket that is connected.
+    """
+
+    def __init__(self, root: Path, *, keeps_endpoints: bool = False) -> None:
+        self.keeps_endpoints = keeps_endpoints
         self.socket = root / "device-plugins/kubelet.sock"
         self.pod_resources_socket = root / "pod-resources/kubelet.sock"
         self.registrations: list[api.RegisterRequest] = []
         self.devices: dict[str, list[api.Device]] = {}
         self.channels: dict[str, grpc.aio.Channel] = {}
+        """By resource, the plugin that gets its calls."""
         self.pods: dict[str, Admission] = {}
         self._servers: list[grpc.aio.Server] = []
         self._streams: dict[asyncio.Task[None], grpc.aio.Channel] = {}
+        self._clients: dict[str, grpc.aio.Channel] = {}
+        self._endpoints: dict[tuple[str, str], grpc.aio.Channel] = {}
         self._changed = asyncio.Event()
 
     async def start(self) -> None:
@@ -59,7 +68,7 @@ class StandInKubelet:
         for channel in list(self._streams.values()):
             await channel.close()
         await asyncio.gather(*self._streams, return_exceptions=True)
-        self._servers, self.devices = [], {}
+        self._servers, self.devices, self.channels = [], {}, {}
 
     async def restart(self) -> None:
         await self.stop()
@@ -98,6 +107,7 @@ class StandInKubelet:
 
     async def disconnect(self, resource: str = GPU) -> None:
         """Drops whichever plugin registered last."""
+        self._clients.pop(resource, None)
         if channel := self.channels.pop(resource, None):
             await channel.close()
         self._changed.set()
@@ -105,28 +115,38 @@ class StandInKubelet:
     async def _register(self, request: api.RegisterRequest, context: rpc.Context) -> api.Empty:
         if request.version != rpc.API_VERSION:
             await context.abort(grpc.StatusCode.UNKNOWN, f"unsupported version {request.version}")
-        channel = rpc.connect(self.socket.with_name(request.endpoint))
+        resource, endpoint = request.resource_name, (request.resource_name, request.endpoint)
+        self._clients[resource] = channel = rpc.connect(self.socket.with_name(request.endpoint))
         try:
             await rpc.GET_OPTIONS.call(channel, api.Empty(), DEADLINE_SECONDS)
         except rpc.CallFailed as error:
+            self._clients.pop(resource, None)
             await context.abort(grpc.StatusCode.UNKNOWN, f"cannot dial the plugin: {error}")
+        if self.keeps_endpoints and endpoint in self._endpoints:
+            await context.abort(grpc.StatusCode.UNKNOWN, "device plugin already connected")
         self.registrations.append(request)
-        self.channels[request.resource_name] = channel
-        self.devices.pop(request.resource_name, None)
-        stream = asyncio.create_task(self._watch(request.resource_name, channel))
+        if resource not in self.channels:
+            self.devices.pop(resource, None)
+        self.channels[resource] = self._endpoints[endpoint] = channel
+        stream = asyncio.create_task(self._watch(endpoint, channel))
         self._streams[stream] = channel
         stream.add_done_callback(self._streams.pop)
         return api.Empty()
 
-    async def _watch(self, resource: str, channel: grpc.aio.Channel) -> None:
-        method = rpc.LIST_AND_WATCH
+    async def _watch(self, endpoint: tuple[str, str], channel: grpc.aio.Channel) -> None:
+        method, resource = rpc.LIST_AND_WATCH, endpoint[0]
         with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError, asyncio.CancelledError):
             watch = channel.unary_stream(
                 method.path, method.request.SerializeToString, method.reply.FromString
             )
             async for listing in watch(api.Empty()):
                 self._take_listing(resource, list(listing.devices))
-        await self.disconnect(resource)
+        self._endpoints.pop(endpoint, None)
+        others = [each for (name, _), each in self._endpoints.items() if name == resource]
+        if self.keeps_endpoints and others:
+            self.channels[resource] = others[0]  # The last listing stays, whoever sent it.
+        elif self.keeps_endpoints or resource in self._clients:
+            await self.disconnect(resource)
 
     def _take_listing(self, resource: str, devices: list[api.Device]) -> None:
         self.devices[resource] = devices

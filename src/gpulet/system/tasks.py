@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -13,6 +13,10 @@ from gpulet.errors import GpuletError
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Jobs = Mapping[str, Callable[[], Awaitable[None]]]
+"""Long-running tasks, by the name that the log gives each."""
+
+POLL_SECONDS = 0.05
 
 
 class Alarm:
@@ -31,6 +35,14 @@ class Alarm:
         self._rung.clear()
 
 
+async def until(condition: Callable[[], object], seconds: float | None = None) -> None:
+    """Waits for something that announces no change, or until `seconds` have passed."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():
+                await asyncio.sleep(POLL_SECONDS)
+
+
 async def off_loop(function: Callable[[], T]) -> T:
     """Like `asyncio.to_thread`, but a call stuck in the kernel cannot hold up the exit."""
     result: Future[T] = Future()
@@ -44,6 +56,16 @@ async def off_loop(function: Callable[[], T]) -> T:
 
     threading.Thread(target=call, daemon=True).start()
     return await asyncio.wrap_future(result)
+
+
+@contextlib.asynccontextmanager
+async def running(jobs: Jobs) -> AsyncIterator[None]:
+    """Supervises the jobs. Leaving the block cancels them, and waits for them to end."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(supervise(*job)) for job in jobs.items()]
+        yield
+        for task in tasks:
+            task.cancel()
 
 
 async def supervise(name: str, run: Callable[[], Awaitable[None]]) -> None:

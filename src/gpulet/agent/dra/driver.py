@@ -76,6 +76,8 @@ class Driver:
         self._plugin = DraPlugin(
             self._folder, self._pool, self._prepare, self._unprepare, self.follow
         )
+        self._is_handed_over = False
+        self._working = asyncio.Lock()
         self._ledger.load()
 
     @property
@@ -119,6 +121,8 @@ class Driver:
                     async with self._plugin.serving():
                         self._ledger.load()  # An earlier agent had it until now.
                         await self._work()
+                        if self._is_handed_over:
+                            await asyncio.Future()  # The socket passes calls on until the end.
                     continue
                 except OSError as error:
                     self._plugin.reason = f"{error}; correct --kubelet-registrar-directory-path"
@@ -128,6 +132,14 @@ class Driver:
                 notice.report(f"{DRA_DRIVER}: {self._plugin.state}: {self._plugin.reason}")
             await asyncio.sleep(CHECK_SECONDS if self._has_looked() else SETTLE_SECONDS)
         log.info("%s: no GPU is given to DRA any more", DRA_DRIVER)
+
+    async def hand_over(self) -> None:
+        """Finishes the kubelet's calls. After that, nothing is written or changed."""
+        await self._plugin.forward_new_calls()
+        self._is_handed_over = True
+        self.follow()
+        async with self._working:
+            pass
 
     def _snapshot(self) -> Snapshot:
         return self._offering.snapshot
@@ -145,7 +157,7 @@ class Driver:
         elif self._has_stepped_aside():
             self._plugin.reason = OPTED_OUT
         else:
-            return self._has_looked() and not self._plugin.must_wait()
+            return self._has_looked() and not self._is_handed_over and not self._plugin.must_wait()
         return False
 
     def _has_stepped_aside(self) -> bool:
@@ -167,11 +179,11 @@ class Driver:
             "make up for the lost checkpoint": custody.recover,
         }
         self._alarms = [alarm := Alarm()]
-        async with asyncio.TaskGroup() as group:
+        async with self._working, asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._repeat(*chore)) for chore in chores.items()]
             tasks.append(group.create_task(self._slices.run()))
             while self._plugin.is_in_charge():
-                if self._is_done() or self._has_stepped_aside():
+                if self._is_done() or self._has_stepped_aside() or self._is_handed_over:
                     break
                 self._show()
                 await alarm.sleep(CHECK_SECONDS if self._is_opted_out() else REST_SECONDS)

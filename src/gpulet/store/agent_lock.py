@@ -1,0 +1,81 @@
+"""The lock that lets one agent at a time use a state folder, and two agents find each other.
+
+It is an empty file. Each of its first bytes is locked for one meaning, and the kernel drops an
+agent's locks however that agent ends.
+"""
+
+import enum
+import fcntl
+import os
+import struct
+from pathlib import Path
+
+from gpulet.system.files import make_folder
+
+LOCK_FILE = "agent.lock"
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Flag(enum.IntEnum):
+    """Only ACTIVE is exclusive."""
+
+    ACTIVE = 0
+    """The agent that may write the state folder and change GPUs."""
+    WAITING = 1
+    """A new agent, which asks the active one to hand over."""
+    SERVING = 2
+    """The active agent, once the kubelet and the runtime are connected to it."""
+    PRESENT = 3
+    """Any agent that has not been told to stop."""
+
+
+class AgentLock:
+    """Two of these conflict even within one process."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / LOCK_FILE
+        self._held: set[Flag] = set()
+        self._descriptor = self._open()
+        self.take(Flag.PRESENT)
+
+    def take(self, flag: Flag) -> bool:
+        """False if another agent has it."""
+        try:
+            self._call(
+                fcntl.F_OFD_SETLK, fcntl.F_WRLCK if flag is Flag.ACTIVE else fcntl.F_RDLCK, flag
+            )
+        except BlockingIOError:
+            return False
+        self._held.add(flag)
+        return True
+
+    def release(self, *flags: Flag) -> None:
+        for flag in flags:
+            self._call(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, flag)
+            self._held.discard(flag)
+
+    def another_has(self, flag: Flag) -> bool:
+        if os.fstat(self._descriptor).st_nlink == 0:
+            self._move_to_new_file()
+        return self._call(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, flag) != fcntl.F_UNLCK
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _open(self) -> int:
+        try:
+            make_folder(self._path.parent)
+            return os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError:
+            # A full disk must not keep the agent from serving. It locks the file once it can.
+            return os.memfd_create(LOCK_FILE)
+
+    def _move_to_new_file(self) -> None:
+        self.close()
+        self._descriptor = self._open()
+        for flag in list(self._held):
+            self.take(flag)
+
+    def _call(self, command: int, kind: int, flag: Flag) -> int:
+        answer = fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, flag, 1, 0))
+        return int(_FLOCK.unpack(answer)[0])
