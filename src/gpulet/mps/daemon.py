@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpulet.hardware.driver.tegra import INTEGRATED_UUID
 from gpulet.hardware.mps import STARTED_FILE, Control
 from gpulet.hardware.programs import ProgramError
 from gpulet.model.base import Value
@@ -46,8 +47,13 @@ class Spec(Value, frozen=True):
 
     @property
     def whole_gpus(self) -> list[str]:
-        """A MIG device has no compute mode."""
-        return [uuid for uuid in self.uuids if not uuid.startswith("MIG-")]
+        """A MIG device has no compute mode, and neither has a Jetson's GPU."""
+        return [uuid for uuid in self.uuids if not uuid.startswith(("MIG-", INTEGRATED_UUID))]
+
+    @property
+    def cuda_names(self) -> list[str]:
+        """Its GPUs, as CUDA_VISIBLE_DEVICES takes them."""
+        return ["0" if uuid == INTEGRATED_UUID else uuid for uuid in self.uuids]
 
     def announce(self, problem: str | None) -> None:
         """Tells the agent what this folder's daemon serves, or why it does not."""
@@ -199,7 +205,7 @@ class Daemon:
     def _spawn(self) -> int:
         shm = Path(self.spec.root, "shm")
         environment = self._tools.environment | {
-            "CUDA_VISIBLE_DEVICES": ",".join(self.spec.uuids),
+            "CUDA_VISIBLE_DEVICES": ",".join(self.spec.cuda_names),
             "CUDA_MPS_PIPE_DIRECTORY": self.control.pipe_dir,
             "CUDA_MPS_LOG_DIRECTORY": str(self._log_file.parent),
         }

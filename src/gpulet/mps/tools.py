@@ -8,9 +8,10 @@ from gpulet.hardware.driver.installation import Installation
 from gpulet.hardware.machine import DriverUnavailable
 from gpulet.hardware.mps import CONTROL_PROGRAM
 from gpulet.hardware.programs import run_program
+from gpulet.model.hardware import Platform
 from gpulet.system.files import list_if_present, write_link
 
-NEEDED_PROGRAMS = (CONTROL_PROGRAM, "nvidia-cuda-mps-server", "nvidia-smi")
+MPS_PROGRAMS = (CONTROL_PROGRAM, "nvidia-cuda-mps-server")
 NVIDIA_SMI_SECONDS = 20
 
 
@@ -21,7 +22,11 @@ class Tools:
 
     def link(self, driver: Installation) -> None:
         files = driver.files
-        if missing := [name for name in NEEDED_PROGRAMS if name not in files.programs]:
+        # nvidia-smi sets the compute mode, which a Jetson's GPU does not have.
+        needed = (
+            MPS_PROGRAMS if driver.platform is Platform.TEGRA else (*MPS_PROGRAMS, "nvidia-smi")
+        )
+        if missing := [name for name in needed if name not in files.programs]:
             raise DriverUnavailable(
                 f"the driver under {driver.root.on_host} has no {' or '.join(missing)}; "
                 "install the driver's compute utilities"
