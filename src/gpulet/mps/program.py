@@ -10,6 +10,7 @@ from gpulet.errors import GpuletError
 from gpulet.hardware.machine import Machine
 from gpulet.mps.supervisor import Supervisor
 from gpulet.store.mps_plan import plan_file
+from gpulet.system.cpu_weight import raise_cpu_weight
 from gpulet.system.files import make_folder
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,9 @@ log = logging.getLogger(__name__)
 PASS_SECONDS = 0.5
 
 
-def run_until_stopped(machine: Machine, state_dir: Path) -> None:
+def run_until_stopped(
+    machine: Machine, state_dir: Path, pod_uid: str | None = None, host_root: str = "/"
+) -> None:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda received, _: signals.append(received))
@@ -33,6 +36,8 @@ def run_until_stopped(machine: Machine, state_dir: Path) -> None:
         supervisor = Supervisor(machine, state_dir)
         log.info("following %s", plan)
         while not signals:
+            if pod_uid:  # The agent withholds the GPUs of a daemon that is too slow to answer.
+                raise_cpu_weight(pod_uid, host_root)
             supervisor.reconcile(time.monotonic())
             time.sleep(PASS_SECONDS)
         # After a bug this is skipped on purpose: clients run on, and the next run takes over.
