@@ -14,6 +14,19 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  name: gpulet-marker
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: marker
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  # There is no such resource, so this grants nothing. The admission policies know the agent by it.
+  - {apiGroups: [gpulet.io], resources: [agents/gpulet], verbs: [be]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
   name: gpulet
   labels:
     app.kubernetes.io/name: "gpulet"
@@ -25,6 +38,19 @@ rules:
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulet-marker
+  labels:
+    app.kubernetes.io/name: "gpulet"
+    app.kubernetes.io/instance: "gpulet"
+    app.kubernetes.io/component: marker
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpulet-marker}
+subjects:
+  - {kind: ServiceAccount, name: gpulet, namespace: "kube-system"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -198,7 +224,10 @@ spec:
         resources: [nodes, nodes/status, events]
   matchConditions:
     - name: is-an-agent
-      expression: request.userInfo.username == 'system:serviceaccount:kube-system:gpulet'
+      expression: >-
+        request.userInfo.username.startsWith('system:serviceaccount:')
+        && authorizer.group('gpulet.io').resource('agents').subresource('gpulet').check('be').allowed()
+        && !authorizer.group('gpulet.io').resource('agents').subresource('gpulet').check('never-granted').allowed()
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')

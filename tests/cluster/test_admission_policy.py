@@ -1,5 +1,6 @@
 """What the API server lets an agent's token do. Every request is a dry run."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 OWN, OTHER = "own", "other"
+ELSEWHERE = "kube-public"
 STARTUP = {"key": "gpulet.io/not-ready", "effect": "NoSchedule"}
 DEDICATED = {"key": "dedicated", "value": "ml", "effect": "NoSchedule"}
 HEALTHY = {"type": "GPUHealthy", "status": "True", "reason": "GpuletHealthy"}
@@ -46,9 +48,10 @@ def event(name, host, subject):
 
 
 class Caller:
-    def __init__(self, kubeconfig, *token_flags):
+    def __init__(self, kubeconfig, *token_flags, account="gpulet", namespace=NAMESPACE):
+        self.identity = {"account": account, "namespace": namespace}
         config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
-        token = kubectl("create", "token", "gpulet", f"--namespace={NAMESPACE}", *token_flags)
+        token = kubectl("create", "token", account, f"--namespace={namespace}", *token_flags)
         config["users"][0]["user"] = {"token": token.strip()}
         kubeconfig.write_text(json.dumps(config))
         self._flags = (f"--kubeconfig={kubeconfig}", "--dry-run=server")
@@ -68,26 +71,42 @@ class Caller:
         return self.refusal("create", "--filename=-", stdin=json.dumps(manifest))
 
 
-@pytest.fixture(scope="module")
-def agent(tmp_path_factory):
+def kustomized(objects, folder):
+    (folder / "chart.yaml").write_text(yaml.safe_dump_all(objects))
+    changes = {"namespace": ELSEWHERE, "namePrefix": "our-", "nameSuffix": "-2"}
+    (folder / "kustomization.yaml").write_text(json.dumps({"resources": ["chart.yaml"], **changes}))
+    return list(yaml.safe_load_all(kubectl("kustomize", str(folder))))
+
+
+@pytest.fixture(scope="module", params=["as rendered", "kustomized"])
+def agent(request, tmp_path_factory):
     """The token of a pod on the Node OWN, which no kubelet runs."""
-    objects = render()
-    kinds = ("ServiceAccount", "ClusterRole", "Validating")
+    folder, objects = tmp_path_factory.mktemp("agent"), render({"dra": {"devices": "all"}})
     # kubectl reads an object before it patches it, which the agent does not.
     reads = {"apiGroups": [""], "resources": ["nodes", "nodes/status", "events"], "verbs": ["get"]}
     objects["ClusterRole/gpulet"]["rules"].append(reads)
-    pod = pod_manifest() | {"metadata": {"name": "agent", "namespace": NAMESPACE}}
-    pod["spec"] |= {"nodeName": OWN, "serviceAccountName": "gpulet"}
-    theirs = event("theirs", OTHER, {"kind": "Node", "name": OTHER})
+    kinds = ("ServiceAccount", "ClusterRole", "Validating")
     items = [each for key, each in objects.items() if key.startswith(kinds)]
+    account, namespace = "gpulet", NAMESPACE
+    if request.param == "kustomized":
+        items, account, namespace = kustomized(items, folder), "our-gpulet-2", ELSEWHERE
+    pod = pod_manifest() | {"metadata": {"name": "agent", "namespace": namespace}}
+    pod["spec"] |= {"nodeName": OWN, "serviceAccountName": account}
+    theirs = event("theirs", OTHER, {"kind": "Node", "name": OTHER})
     items += [node(OWN), node(OTHER), pod, theirs]
-    everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
-    kubectl("create", "--filename=-", stdin=everything)
-    try:
-        kubeconfig = tmp_path_factory.mktemp("agent") / "kubeconfig"
-        caller = Caller(kubeconfig, "--bound-object-kind=Pod", "--bound-object-name=agent")
+    with created(items):
+        bound = ("--bound-object-kind=Pod", "--bound-object-name=agent")
+        caller = Caller(folder / "kubeconfig", *bound, account=account, namespace=namespace)
         wait_until("the policy is in force", lambda: "gpulet agent" in str(caller.patch(CORDON)))
         yield caller
+
+
+@contextlib.contextmanager
+def created(items):
+    everything = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+    try:
+        kubectl("create", "--filename=-", stdin=everything)
+        yield
     finally:
         kubectl("delete", "--filename=-", "--force", "--ignore-not-found", stdin=everything)
 
@@ -170,7 +189,7 @@ def test_other_nodes_are_closed_to_it(agent):
 
 
 def test_a_token_that_names_no_node_changes_nothing(agent, tmp_path):
-    unbound = Caller(tmp_path / "kubeconfig")
+    unbound = Caller(tmp_path / "kubeconfig", **agent.identity)
     assert "token of its pod" in unbound.patch(labels({"nvidia.com/gpu.count": "1"}))
 
 
@@ -181,3 +200,29 @@ def test_it_writes_only_its_own_events(agent):
     assert "Events" in agent.create(event("new", OTHER, pod))
     assert "Events" in agent.create(event("new", OWN, {"kind": "Node", "name": OTHER}))
     assert "Events" in agent.refusal("patch", "event/theirs", '--patch={"count": 9}')
+
+
+def test_it_publishes_only_its_own_nodes_slices(agent):
+    def publish(name):
+        pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+        kind = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice"}
+        spec = {"driver": "gpu.nvidia.com", "nodeName": name, "pool": pool}
+        return agent.create(kind | {"metadata": {"name": name}, "spec": spec})
+
+    assert publish(OWN) is None
+    wait_until("the policy is in force", lambda: "its own node" in str(publish(OTHER)))
+
+
+@pytest.mark.parametrize("role", ["cluster-admin", "system:controller:node-controller"])
+def test_another_account_of_the_same_name_is_left_alone(agent, tmp_path, role):
+    name = {"name": agent.identity["account"], "namespace": "default"}
+    binding = {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRoleBinding",
+        "metadata": {"name": "namesake"},
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
+        "subjects": [{"kind": "ServiceAccount", **name}],
+    }
+    with created([{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": name}, binding]):
+        namesake = Caller(tmp_path / "kubeconfig", account=name["name"], namespace="default")
+        wait_until("it may cordon a node", lambda: namesake.patch(CORDON) is None)

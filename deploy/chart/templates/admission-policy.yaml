@@ -2,6 +2,22 @@
 {{- if .Values.admissionPolicy.enabled }}
 {{- $agent := list . "agent" }}
 {{- $name := include "gpulet.fullname" . -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gpulet.clusterMetadata" (list . "marker") | nindent 2 }}
+rules:
+  # There is no such resource, so this grants nothing. The admission policies know the agent by it.
+  - {apiGroups: [gpulet.io], resources: [agents/{{ $name }}], verbs: [be]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "gpulet.clusterMetadata" (list . "marker") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-marker}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ include "gpulet.namespace" . | quote }}}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -15,8 +31,7 @@ spec:
         operations: [CREATE, UPDATE]
         resources: [nodes, nodes/status, events]
   matchConditions:
-    - name: is-an-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ include "gpulet.namespace" . }}:{{ $name }}'
+    {{- include "gpulet.isAgent" . | nindent 4 }}
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')

@@ -52,8 +52,7 @@ spec:
         operations: [CREATE, UPDATE, DELETE]
         resources: [resourceslices]
   matchConditions:
-    - name: is-an-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ $namespace }}:{{ $name }}'
+    {{- include "gpulet.isAgent" . | nindent 4 }}
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
