@@ -146,8 +146,11 @@ async def test_a_counters_file_is_followed_and_a_bad_edit_keeps_the_last_good_on
     page = Page(http_get(address, "/metrics")[1])
     assert page.select(POWER) and page.values("gpulet_problems") == [1]
 
-    restarted = rig.start_agent("--simulate=t4x4", "-f", str(path))
-    assert await eventually(restarted.poll) == 2
+    rig.agents[-1].terminate()
+    await eventually(lambda: rig.agents[-1].poll() is not None)
+    address = await start(rig, "t4x4", "-f", str(path))
+    page = await page_when(address, lambda page: page.select(POWER))
+    assert "DCGM_FI_DEV_GPU_TEMP" not in page.text and page.values("gpulet_problems") == [1]
 
 
 class SlowMonitor:

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -55,3 +56,21 @@ async def test_the_checkpoint_is_believed_unless_only_other_pods_run(rig, runnin
     await rig.kubelet.stop()
     await holders.refresh()
     assert holders.holdings
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda path: path.write_text('{"Data": {"PodDev'), os.mkdir, os.mkfifo],
+    ids=["cut short", "a folder", "a pipe"],
+)
+async def test_an_unreadable_checkpoint_is_a_problem_and_frees_nothing(rig, holders, spoil):
+    entry = {"PodUID": "job", "ContainerName": "c", "ResourceName": GPU, "DeviceIDs": {"0": ["0"]}}
+    path = rig.kubelet.socket.with_name(CHECKPOINT)
+    path.write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}}))
+    assert await listed(rig, holders) == [(None, "0")]
+    path.unlink()
+    spoil(path)
+    assert await listed(rig, holders, other="1") == [(None, "0"), ("other", "1")]
+    assert str(path) in holders.problem
+    path.rename(path.with_name("spoilt"))
+    assert await listed(rig, holders) == [] and holders.problem is None

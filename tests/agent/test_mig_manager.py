@@ -13,7 +13,8 @@ from gpulet.model.mig import CONFIG_LABEL, STATE_LABEL, Progress
 from gpulet.model.offers import Loan
 from gpulet.sim.node import write_tree
 from gpulet.sim.processes import made_up_cgroup
-from gpulet.store.mig_choice import MigChoice, save_mig_choice
+from gpulet.store.mig_choice import FILE, MigChoice
+from gpulet.store.records import write_record
 from tests.api_server import ApiServer
 from tests.hardware.watching import observing
 from tests.soak.kubelet import CheckpointingKubelet
@@ -185,7 +186,7 @@ async def test_a_silent_api_server_delays_no_offer(tmp_path, monkeypatch, saved,
     monkeypatch.setattr(mig_manager, "LABEL_WAIT_SECONDS", 3600)
     settings, report = Settings(state_dir=str(tmp_path)), Mock(client=Mock(problem=None))
     if saved:
-        save_mig_choice(tmp_path, MigChoice(1, saved))
+        write_record(tmp_path / FILE, MigChoice(1, saved))
     async with observing(booted(tmp_path, "a30x2")) as (monitor, until):
         inventory = (await until()).inventory
         offering = Mock(snapshot=Mock(inventory=inventory), loan=Loan())
@@ -320,3 +321,34 @@ async def test_apply_with_no_agent_knows_a_pod_has_ended_by_its_processes(rig):
         return any(cut) and cut
 
     assert await eventually(are_cut) == [False, True]
+
+
+async def test_the_last_good_layouts_are_restored_after_a_reboot_with_a_bad_file(rig, server):
+    flag = f"--mig-manager-config-file={layout_file(rig, 'mine', [0], {'2g.12gb': 2})}"
+    label(server, "mine")
+    agent = start(rig, server, flag)
+    await healthy(rig, 2, HALF)
+    await mig_when(rig, "success")
+    for name in ("mig-choice.json", "last-good-mig-layouts.json"):
+        await eventually((rig.state_dir / name).exists)
+        (rig.state_dir / name).unlink()
+    agent.terminate()
+    await eventually(lambda: agent.poll() is not None)
+    assert (rig.state_dir / FILE).exists()
+    await healthy(rig, 0, HALF)
+    rig.node.set_mig("0", None)
+    write_config(rig.folder / "mig.yaml", "version: v1\nmig-confgs: {}")
+    start(rig, server, flag)
+    await healthy(rig, 2, HALF)
+    assert "keeping the last good file" in str((await rig.status()).problems)
+
+
+async def test_no_gpu_is_repartitioned_while_the_kubelets_checkpoint_is_unreadable(rig, server):
+    checkpoint = rig.kubelet.socket.with_name(CHECKPOINT)
+    checkpoint.write_text("{")
+    label(server, "all-1g.6gb")
+    start(rig, server)
+    assert (await mig_when(rig, str(checkpoint))).state is Progress.PENDING
+    assert not any(mig.instances for mig in rig.node.state().mig.values())
+    checkpoint.write_text('{"Data": {}}')
+    await healthy(rig, 8, SMALL)

@@ -34,7 +34,9 @@ async def test_a_gpu_whose_pod_stays_is_never_reset(tmp_path, monkeypatch, clien
     now = Snapshot(Situation(None, node, settings), Provision(), held=(held,))
     health = HealthKeeper(tmp_path, lambda: now, on_change=Mock(), record=Mock())
     monitor = Mock()
-    repairer = repair.Repairer(lambda: now, health, monitor, AsyncMock(), Mock(client=client))
+    repairer = repair.Repairer(
+        lambda: now, health, monitor, AsyncMock(problem=None), Mock(client=client)
+    )
     health.on_xid(XidEvent(uuid, 119))
 
     def has_given_up():

@@ -142,10 +142,11 @@ async def test_idle_and_slow_clients_do_not_keep_a_probe_out(rig):
             assert huge.recv(100) == b""
 
 
-async def test_a_bad_web_config_stops_the_agent_at_start(rig):
+async def test_a_bad_web_config_at_start_closes_the_metrics_and_costs_no_gpu(rig):
     path = write_config(rig.folder / "web.yaml", {"basic_auth_users": {"admin": "hunter2"}})
-    agent = rig.start_agent("--simulate=t4x4", "--web-config-file", path)
-    assert await eventually(agent.poll) == 2
+    address = free_address()
+    await serving(rig, "t4x4", 4, "--web-config-file", path, f"--http-address={address}")
+    assert await eventually(lambda: get(address, "/metrics")) == 503
     assert "admin is not a bcrypt hash" in rig.log() and "hunter2" not in rig.log()
 
 

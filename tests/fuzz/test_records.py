@@ -18,7 +18,16 @@ from gpulet.policy.health.machine import step
 from gpulet.policy.health.state import Answered, Moment, State
 from gpulet.policy.health.xids import Checks
 from gpulet.policy.holdings import locate, outdated
-from gpulet.store import config_choice, health, mig_choice, mps_plan, role, terms, validation
+from gpulet.store import (
+    config_choice,
+    health,
+    last_good,
+    mig_choice,
+    mps_plan,
+    role,
+    terms,
+    validation,
+)
 from tests.fuzz.inputs import TOO_DEEP, altered, as_json, damaged_text, fuzz, only, shaped
 from tests.policy import nodes
 
@@ -43,6 +52,10 @@ HINTS = {
     terms.FILE: (terms.Ledger, terms.load_terms),
     config_choice.FILE: (config_choice.Choice, config_choice.load_choice),
     mig_choice.FILE: (mig_choice.MigChoice, mig_choice.load_mig_choice),
+    last_good.CONFIG_FILE: (
+        last_good.LastGood,
+        lambda folder: last_good.load_last_good(folder / last_good.CONFIG_FILE),
+    ),
     role.FILE: (role.Role, role.load_role),
     validation.FILE: (validation.Unfinished, validation.begin_round),
 }
@@ -85,8 +98,8 @@ def test_the_mps_plan(tmp_path, file_with, content):
 @fuzz(content=as_json(altered(CHECKPOINT)))
 def test_the_kubelet_s_checkpoint(file_with, content):
     folder = file_with(content, checkpoint.CHECKPOINT).parent
-    with only():
-        grants = checkpoint.read_checkpoint(folder)
+    with only(checkpoint.UnreadableCheckpoint):
+        grants = checkpoint.read_grants(folder)
         holdings = [each for grant in grants for each in grant.holdings]
         held = locate(holdings, nodes.inventory(*GPUS), grants=grants)
         outdated(held, nodes.plan(*GPUS).offers, ())
@@ -96,9 +109,9 @@ def test_the_kubelet_s_checkpoint(file_with, content):
 
 @fuzz(text=damaged_text("0, GPU-1,0000:3a:00.0,*T4", "all"))
 def test_the_annotations_that_name_gpus(text):
-    with only():
+    with only(GpuletError):
         chosen, _ = select(text, GPUS, ["GPU-9"])
-    assert set(chosen) <= {"GPU-0", "GPU-1", "GPU-9"}
+        assert set(chosen) <= {"GPU-0", "GPU-1", "GPU-9"}
 
 
 @fuzz(content=as_json(shaped(NodeReport)))

@@ -29,6 +29,7 @@ def test_a_damaged_or_newer_file_is_set_aside_and_reported_until_it_is_deleted(t
     restarted = HealthFile(tmp_path)
     assert str(kept) in file.problem and str(kept) in restarted.problem
     kept.unlink()
+    assert not restarted.needs_restoring()  # The saver's check, which also looks for those files.
     assert (restarted.load(), restarted.problem) == (ledger("c"), None)
 
 

@@ -66,7 +66,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent at {{ $labels.instance }} refused its config"
-          description: It keeps the last good one until it restarts. `gpulet status` says why.
+          description: It runs on the last good one, if it ever had one. `gpulet status` says why.
 
       - alert: GpuletDegraded
         expr: gpulet_problems > 0

@@ -13,6 +13,7 @@ from gpulet.agent.http import Access, Response
 from gpulet.agent.snapshot import Snapshot
 from gpulet.agent.watched import Watched
 from gpulet.config.counters import DEFAULT_COUNTERS, Counter, read_counters
+from gpulet.config.sources import DiskFiles
 from gpulet.hardware.monitor import Monitor
 from gpulet.metrics.allocations import Allocations
 from gpulet.metrics.dcgm import DcgmSeries
@@ -24,6 +25,7 @@ from gpulet.metrics.units import Unit, units_of
 from gpulet.model.hardware import Inventory
 from gpulet.model.status import Status
 from gpulet.model.usage import READABLE_FIELDS, Usage
+from gpulet.store.last_good import COUNTERS_FILE
 from gpulet.system.memo import Memo
 from gpulet.system.tasks import Alarm
 
@@ -52,7 +54,12 @@ class Exporter:
     ) -> None:
         self._snapshot, self._status, self._monitor = snapshot, status, monitor
         settings = snapshot().settings
-        self._counters = Watched(settings.collectors, lambda path, _: read_counters(path))
+        self._counters = Watched(
+            settings.collectors,
+            lambda path, files, _: read_counters(path, files),
+            settings.state_path / COUNTERS_FILE,
+        )
+        # It may hold keys, so no copy is stored. Without it, the metrics stay closed.
         self._web = Watched(settings.web_config_file, _load_access)
         self._hostname = settings.node_name or socket.gethostname()
         self._allocations, self._idle = Allocations(), IdleClock()
@@ -118,7 +125,7 @@ class Exporter:
         return self._gke_series(self._current_units(), self.usage).encode()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group:
+        async with self._counters.kept(), asyncio.TaskGroup() as group:
             group.create_task(self._watch_files())
             group.create_task(self._collect())
 
@@ -152,6 +159,8 @@ class Exporter:
             await self._web.refresh(settings.web_config_file)
             if await self._counters.refresh(settings.collectors):
                 self._due.ring()
+            if settings is self._snapshot().settings and self._snapshot().inventory.gpus:
+                self._counters.drop_unused_copy()
             has_files = settings.web_config_file or settings.collectors
             await self._settings_changed.sleep(FILE_CHECK_SECONDS if has_files else None)
 
@@ -179,7 +188,7 @@ class Exporter:
         self._device_page(self._status(), self.usage)  # So that a scrape finds it rendered.
 
 
-def _load_access(path: Path, watch: Callable[[Path], None]) -> Access:
+def _load_access(path: Path, _: DiskFiles, watch: Callable[[Path], None]) -> Access:
     from gpulet.agent.access import load_access  # Most agents have no web config.
 
     return load_access(path, watch)

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from gpulet.agent.health_news import HealthNews
 from gpulet.agent.health_saver import HealthSaver
@@ -20,9 +21,10 @@ from gpulet.policy.health.machine import step
 from gpulet.policy.health.report import CLEAR_ANNOTATION, DISABLE_ANNOTATION
 from gpulet.policy.health.state import Cleared, Input, Moment, State, Switch, Switched
 from gpulet.policy.health.xids import Checks
-from gpulet.policy.selectors import selects
+from gpulet.policy.selectors import selection_of
 from gpulet.store.health import Ledger
 from gpulet.system.logs import Notice
+from gpulet.system.memo import Memo
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,8 @@ class HealthKeeper:
         self._gpus: dict[str, Gpu] = {}
         self._early_xids: list[XidEvent] = []
         self._annotations: dict[str, str] | None = None
-        self._annotation_problem: str | None = None
+        self._annotation_problems: list[str] = []
+        self._disabled, self._cleared = Memo(_named), Memo(_named)
         self._published: object = None
         self._skipped_notice = Notice(log)
 
@@ -86,7 +89,7 @@ class HealthKeeper:
 
     @property
     def problem(self) -> str | None:
-        return "; ".join(filter(None, [self._saver.problem, self._annotation_problem])) or None
+        return "; ".join(filter(None, [self._saver.problem, *self._annotation_problems])) or None
 
     def observe(self, observation: Observation) -> None:
         self._observation = observation
@@ -134,7 +137,7 @@ class HealthKeeper:
     async def command(self, action: Action, gpu: str) -> str:
         if not self.health:
             raise GpuletError("the agent has found no GPU yet; see `gpulet status`")
-        uuids, unknown = self._select(gpu)
+        uuids, unknown = select(gpu, self._gpus.values(), self.health)
         if unknown or not uuids:
             raise InputError(_no_such_gpu(unknown or [gpu]))
         self.apply((uuid, COMMANDS[action]) for uuid in uuids)
@@ -160,7 +163,7 @@ class HealthKeeper:
     def _is_excluded(self, uuid: str) -> bool:
         """The plan knows nothing of a GPU that is missing."""
         gpu, names = self.states[uuid].record.nameplate, self._snapshot().settings.resources.exclude
-        return gpu is not None and any(selects(name, gpu) for name in names)
+        return gpu is not None and gpu in selection_of(names)
 
     def _ledger(self) -> Ledger:
         records = {uuid: state.record for uuid, state in self.states.items()}
@@ -179,34 +182,60 @@ class HealthKeeper:
         obeyed = {} if self._clear_request is None else {CLEAR_ANNOTATION: self._clear_request}
         return HealthWishes(tuple(filter(None, conditions)), gke_boot_id, obeyed)
 
-    def _select(self, names: str) -> tuple[list[str], list[str]]:
-        return select(names, self._gpus.values(), self.health)
-
     def _read_annotations(self) -> list[tuple[str, Input]]:
         """Until the Node has been seen, what it last said stands."""
         if self._annotations is None or not self._gpus:
             return []
-        disabled, unknown = self._select(self._annotations.get(DISABLE_ANNOTATION, ""))
-        problem = f"{DISABLE_ANNOTATION}: {_no_such_gpu(unknown)}" if unknown else None
-        if problem and problem != self._annotation_problem:
-            self._complain(problem)
-        self._annotation_problem = problem
+        gpus, known = list(self._gpus.values()), list(self.health)
+        disabled = self._disabled(self._annotations.get(DISABLE_ANNOTATION, ""), gpus, known)
+        # A list that is refused or has a typo may be meant to name any GPU, so none is enabled.
         inputs: list[tuple[str, Input]] = [
-            (uuid, Switched(Switch.ANNOTATION, uuid in disabled))
-            for uuid in self._gpus.keys() | self.health.keys()
+            (uuid, Switched(Switch.ANNOTATION, uuid in disabled.uuids))
+            for uuid in {*self._gpus, *known}
+            if uuid in disabled.uuids or not disabled.problem
         ]
+        problems = []
+        if disabled.problem:
+            problems.append(
+                f"{DISABLE_ANNOTATION}: {disabled.problem}. Until then, the GPUs that it disabled "
+                "before stay disabled"
+            )
 
-        earlier, self._clear_request = self._clear_request, self._annotations.get(CLEAR_ANNOTATION)
-        if self._clear_request not in (None, earlier):
-            cleared, unknown = self._select(self._annotations[CLEAR_ANNOTATION])
-            inputs += [(uuid, Cleared()) for uuid in cleared]
-            if unknown:
-                self._complain(f"{CLEAR_ANNOTATION}: {_no_such_gpu(unknown)}")
+        request = self._annotations.get(CLEAR_ANNOTATION)
+        cleared = self._cleared(request or "", gpus, known)
+        if cleared.is_refused:  # It stays on the Node, where an obeyed one is removed.
+            problems.append(f"{CLEAR_ANNOTATION}: {cleared.problem}")
+        elif request != self._clear_request:
+            self._clear_request = request
+            inputs += [(uuid, Cleared()) for uuid in cleared.uuids]
+            if cleared.problem:
+                self._complain(f"{CLEAR_ANNOTATION}: {cleared.problem}")
+
+        for problem in problems:
+            if problem not in self._annotation_problems:
+                self._complain(problem)
+        self._annotation_problems = problems
         return inputs
 
     def _complain(self, message: str) -> None:
         log.warning("%s", message)
         self._record(Event("InvalidAnnotation", message))
+
+
+class _Named(NamedTuple):
+    """The GPUs that an annotation names."""
+
+    uuids: list[str]
+    problem: str | None
+    is_refused: bool = False
+
+
+def _named(names: str, gpus: list[Gpu], known: list[str]) -> _Named:
+    try:
+        uuids, unknown = select(names, gpus, known)
+    except InputError as error:
+        return _Named([], str(error), is_refused=True)
+    return _Named(uuids, _no_such_gpu(unknown) if unknown else None)
 
 
 def _no_such_gpu(names: list[str]) -> str:

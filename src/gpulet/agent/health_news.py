@@ -1,7 +1,7 @@
 """Tells the log, the Node and the pods that hold a GPU what has happened to it."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpulet.agent.snapshot import Snapshot
 from gpulet.model.cluster import Event, PodName
@@ -10,6 +10,8 @@ from gpulet.model.health import GpuHealth
 from gpulet.policy.health import report
 from gpulet.policy.health.machine import FAULT
 from gpulet.policy.health.state import Note
+from gpulet.policy.holdings import Held
+from gpulet.system.memo import Memo
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +20,7 @@ class HealthNews:
     def __init__(self, snapshot: Callable[[], Snapshot], record: Callable[[Event], None]) -> None:
         self._snapshot, self._record = snapshot, record
         self._told: set[tuple[PodName | None, str, str]] = set()
+        self._holders = Memo(_holders_by_gpu)
 
     def tell(self, uuid: str, gpu: Gpu | None, note: Note) -> None:
         if note.reason == FAULT:  # The journal logs it, and `tell_faults` raises its Events.
@@ -50,11 +53,16 @@ class HealthNews:
 
     def _audience(self, uuid: str, devices: tuple[str, ...]) -> list[PodName | None]:
         """`None` stands for the Node."""
-        pods = (
-            PodName(held.holding.namespace, held.holding.pod)
-            for held in self._snapshot().held
-            if held.holding.namespace
-            and held.holding.pod
-            and any(held.overlaps(uuid, device) for device in devices)
-        )
+        holders = self._holders(self._snapshot().held).get(uuid, ())
+        pods = (pod for pod, held in holders if any(held.overlaps(uuid, d) for d in devices))
         return [None, *dict.fromkeys(pods)]
+
+
+def _holders_by_gpu(held: Sequence[Held]) -> dict[str, list[tuple[PodName, Held]]]:
+    """One entry for each pod and device, however many thousands of its replicas the pod holds."""
+    distinct = {(h.holding.namespace, h.holding.pod, h.gpu_uuid, h.uuid): h for h in held}
+    holders: dict[str, list[tuple[PodName, Held]]] = {}
+    for (namespace, pod, gpu_uuid, _), each in distinct.items():
+        if namespace and pod:
+            holders.setdefault(gpu_uuid, []).append((PodName(namespace, pod), each))
+    return holders

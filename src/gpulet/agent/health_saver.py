@@ -6,24 +6,25 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from gpulet.agent.kept_record import CHECK_SECONDS, PATIENCE_SECONDS, write_off_loop
 from gpulet.store.health import HealthFile, Ledger
 from gpulet.system.logs import Notice
-from gpulet.system.tasks import Alarm, off_loop
+from gpulet.system.tasks import Alarm
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 2
 # Turns a flood of XIDs into a few writes a second.
 PAUSE_SECONDS = 0.1
-PATIENCE_SECONDS = 3
 
 
 class HealthSaver:
+    """Only `run` writes, so nothing reaches the file once that job has ended."""
+
     def __init__(self, state_dir: Path, ledger: Callable[[], Ledger]) -> None:
         self._file = HealthFile(state_dir)
         self._ledger = ledger
         self._alarm = Alarm()
-        self._writing = asyncio.Lock()
+        self._attempted = asyncio.Event()
         self._failure: str | None = None
         self._notice = Notice(log)
         self.saved = self._file.load()
@@ -39,29 +40,40 @@ class HealthSaver:
 
     async def flush(self) -> bool:
         """Whether the ledger reached the disk soon enough to wait for."""
+        attempted = self._attempted
+        self._alarm.ring()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(self._save()), PATIENCE_SECONDS)
-        return self.saved == self._ledger()
+            await asyncio.wait_for(attempted.wait(), PATIENCE_SECONDS)
+        return attempted.is_set() and not self._failure
 
     async def run(self) -> None:
         try:
             while True:
-                await self._alarm.sleep(0 if self._failure else None)
-                await asyncio.shield(self._save())
-                await asyncio.sleep(RETRY_SECONDS if self._failure else PAUSE_SECONDS)
+                is_empty = self.saved == Ledger(1) and not self._failure
+                await self._alarm.sleep(None if is_empty else CHECK_SECONDS)
+                await self._save()
+                await asyncio.sleep(PAUSE_SECONDS)
         finally:
-            await self.flush()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._save(), PATIENCE_SECONDS)
 
     async def _save(self) -> None:
-        async with self._writing:
-            ledger = self._ledger()
-            try:
-                if ledger != self.saved:
-                    await off_loop(lambda: self._file.save(ledger))
-                self.saved, self._failure = ledger, None
-            except OSError as error:
-                self._failure = (
-                    f"cannot store the GPUs' health in {self._file.path}: {error.strerror}; "
-                    "until that is mended, a restart of the agent forgets the latest verdicts"
-                )
-            self._notice.report(self._failure)
+        # Whoever begins to wait from here on needs the attempt after this one.
+        attempted, self._attempted = self._attempted, asyncio.Event()
+        ledger = self._ledger()
+        is_changed = ledger != self.saved
+
+        def save() -> None:
+            if is_changed or self._file.needs_restoring():
+                self._file.save(ledger)
+
+        try:
+            await write_off_loop(save)
+            self.saved, self._failure = ledger, None
+        except OSError as error:
+            self._failure = (
+                f"cannot store the GPUs' health in {self._file.path}: {error.strerror}; "
+                "until that is mended, a restart of the agent forgets the latest verdicts"
+            )
+        self._notice.report(self._failure)
+        attempted.set()

@@ -1,17 +1,21 @@
 """Knows which pods hold which devices."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpulet.kubelet.checkpoint import read_checkpoint
+from gpulet.kubelet.checkpoint import UnreadableCheckpoint, read_grants
 from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.pod_resources import list_holdings
 from gpulet.model.offers import Holding
 from gpulet.policy.holdings import Grant
-from gpulet.system.tasks import Alarm
+from gpulet.system.logs import Notice
+from gpulet.system.tasks import Alarm, off_loop
+
+log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 10
 EAGER_CHECK_SECONDS = 0.7
@@ -40,6 +44,10 @@ class Holders:
         self.grants: tuple[Grant, ...] = ()
         self._claimed: tuple[Holding, ...] = ()
         self._last_answer: list[Holding] = []
+        self._recorded: list[Grant] = []
+        self._notice = Notice(log)
+        self.problem: str | None = None
+        """Why there may be holders that are not known. No GPU is reset or changed meanwhile."""
         self._unrecorded: Holding | None = None
         self._granted_at = 0.0
         self.kubelet_answers = False
@@ -90,30 +98,47 @@ class Holders:
             self.kubelet_answers = answer is not None
             # A kubelet that is slow or away has not said that its pods are gone.
             listed = self._last_answer = self._last_answer if answer is None else answer
-            grants = read_checkpoint(self._sockets.registration.parent)
-            if self.kubelet_answers and (running := self._running_pods()):
-                grants = [each for each in grants if each.holdings[0].pod_uid in running]
-            recorded = [each for grant in grants for each in grant.holdings]
-            records = {_key(each): each for each in recorded}
-            named = [_with_record(each, records.get(_key(each))) for each in listed]
-            known = {(each.resource, each.device_id) for each in listed}
-            unnamed = [each for each in recorded if (each.resource, each.device_id) not in known]
-            # The kubelet's order differs from call to call, which would pass for a change.
-            self.listed = tuple(sorted([*named, *unnamed], key=_order))
-            names = {_key(each): each for each in named}
-            self.grants = tuple(
-                Grant(tuple(names.get(_key(each), each) for each in grant.holdings), grant.nodes)
-                for grant in grants
-            )
+            self.problem = await off_loop(self._read_checkpoint)
+            self._notice.report(self.problem)
+            running = self._running_pods() if self.kubelet_answers else ()
+            known = await off_loop(lambda: _combine(listed, self._recorded, running))
+            self.listed, self.grants = known
             if (awaited := self._unrecorded) and any(_is_same(awaited, h) for h in self.listed):
                 self._unrecorded = None
             self._merge()
         self._on_change()
 
+    def _read_checkpoint(self) -> str | None:
+        """Blocks. If it fails it tells why, and what was last read stands."""
+        try:
+            self._recorded = read_grants(self._sockets.registration.parent)
+        except UnreadableCheckpoint as error:
+            return f"{error}; check the file, which the kubelet replaces at its next allocation"
+        return None
+
     def _merge(self) -> None:
         known = {(each.namespace, each.claim, each.device_id) for each in self.listed if each.claim}
         unlisted = (h for h in self._claimed if (h.namespace, h.claim, h.device_id) not in known)
         self.holdings = (*self.listed, *unlisted)
+
+
+def _combine(
+    listed: Sequence[Holding], grants: Sequence[Grant], running: Collection[str]
+) -> tuple[tuple[Holding, ...], tuple[Grant, ...]]:
+    """Every holding of the kubelet's list or its checkpoint, and the grants with pods' names."""
+    if running:
+        grants = [each for each in grants if each.holdings[0].pod_uid in running]
+    recorded = [each for grant in grants for each in grant.holdings]
+    records = {_key(each): each for each in recorded}
+    named = [_with_record(each, records.get(_key(each))) for each in listed]
+    known = {(each.resource, each.device_id) for each in listed}
+    unnamed = [each for each in recorded if (each.resource, each.device_id) not in known]
+    names = {_key(each): each for each in named}
+    # The kubelet's order differs from call to call, which would pass for a change.
+    return tuple(sorted([*named, *unnamed], key=_order)), tuple(
+        Grant(tuple(names.get(_key(each), each) for each in grant.holdings), grant.nodes)
+        for grant in grants
+    )
 
 
 def _with_record(listed: Holding, record: Holding | None) -> Holding:

@@ -16,9 +16,11 @@ from gpulet.hardware.monitor import Monitor
 from gpulet.hardware.processes import is_mps_server, process_file
 from gpulet.kubelet.pod_logs import CONTAINER_LOGS, POD_LOGS, pod_names, pod_uid_of
 from gpulet.model.cluster import Event, PodName
+from gpulet.model.offers import Holding
 from gpulet.model.status import Leak
 from gpulet.model.usage import Usage
 from gpulet.policy.leaks import runtime_leak, trespasses
+from gpulet.system.tasks import off_loop
 
 log = logging.getLogger(__name__)
 
@@ -58,21 +60,30 @@ class LeakWatch:
         now = self._snapshot()
         if not now.inventory.gpus:
             return []
-        host, readings = real_host(now.settings), await self._monitor.read_usage(())
+        readings = await self._monitor.read_usage(())
+        known_names, holdings = dict(self._containers.pod_names), self._holders.holdings
+        leaks = await off_loop(lambda: self._find(now, readings, known_names, holdings))
+        return [*filter(None, [runtime_leak(now.runtime, self._containers.is_active)]), *leaks]
+
+    @staticmethod
+    def _find(
+        now: Snapshot,
+        readings: dict[str, Usage],
+        known_names: dict[str, PodName],
+        holdings: tuple[Holding, ...],
+    ) -> list[Leak]:
+        """Blocks, since it reads the pods' log folders and the files of tenants' processes."""
+        host = real_host(now.settings)
         usage = {uuid: _with_pods(each, host) for uuid, each in readings.items()}
-        names = pod_names(host.names_in(POD_LOGS))
-        names |= self._containers.pod_names
+        names = pod_names(host.names_in(POD_LOGS)) | known_names
         machine, observers = now.situation.machine, now.settings.observer_namespaces
         own_pod = _pod_uid(*cgroups.owner(process_file(machine, "self", "cgroup")), host)
         found = {
             trespass
-            for trespass, process in trespasses(
-                usage, now.inventory, self._holders.holdings, names, observers
-            )
+            for trespass, process in trespasses(usage, now.inventory, holdings, names, observers)
             if trespass.pod_uid != own_pod and not is_mps_server(machine, process.pid)
         }
-        leaks = [each.as_leak(names.get(each.pod_uid)) for each in sorted(found)]
-        return [*filter(None, [runtime_leak(now.runtime, self._containers.is_active)]), *leaks]
+        return [each.as_leak(names.get(each.pod_uid)) for each in sorted(found)]
 
     def _announce(self, leaks: tuple[Leak, ...]) -> None:
         earlier, self.leaks = self.leaks, leaks

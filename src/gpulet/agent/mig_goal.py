@@ -1,9 +1,10 @@
 """Which MIG layout the node is to have: its label's, the default, or one asked for by hand."""
 
+import contextlib
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable
 
+from gpulet.agent.kept_record import KeptRecord
 from gpulet.agent.watched import Watched
 from gpulet.config.mig_parted import Entry, MigParted, read_mig_parted
 from gpulet.config.settings import Settings
@@ -12,8 +13,9 @@ from gpulet.model.cluster import NodeView
 from gpulet.model.hardware import Inventory
 from gpulet.model.mig import CONFIG_LABEL
 from gpulet.policy.mig.plan import Goal, Places, places_in
-from gpulet.store.mig_choice import MigChoice, load_mig_choice, save_mig_choice
-from gpulet.system.tasks import off_loop
+from gpulet.store import mig_choice
+from gpulet.store.last_good import MIG_LAYOUTS_FILE
+from gpulet.store.mig_choice import MigChoice, load_mig_choice
 
 # `gpulet mig apply` keeps asking while it waits. If it is interrupted, the GPUs come back.
 LEASE_SECONDS = 5
@@ -22,18 +24,21 @@ LEASE_SECONDS = 5
 class GoalSource:
     def __init__(self, settings: Callable[[], Settings], *, has_cluster: bool) -> None:
         self._settings = settings
-        self._state_dir = Path(settings().state_dir)
-        self._saved = load_mig_choice(self._state_dir) if has_cluster else None
-        self._knows_label = self._saved is not None or not has_cluster
-        self._file = Watched[MigParted](None, lambda path, _: read_mig_parted(path))
+        state_dir = settings().state_path
+        saved = load_mig_choice(state_dir) if has_cluster else None
+        self._choice = KeptRecord(state_dir / mig_choice.FILE, saved)
+        self._knows_label = saved is not None or not has_cluster
+        self._file = Watched[MigParted](
+            None, lambda path, files, _: read_mig_parted(path, files), state_dir / MIG_LAYOUTS_FILE
+        )
         self._by_hand: Goal | None = None
         self._lease_end = 0.0
-        self.label = self._saved.label if self._saved else None
+        self.label = saved.label if saved else None
         """Until the Node is seen, the last one that it had."""
 
     @property
     def places(self) -> Places:
-        return self._saved.places if self._saved else {}
+        return self._choice.value.places if self._choice.value else {}
 
     @property
     def needs_label(self) -> bool:
@@ -45,6 +50,11 @@ class GoalSource:
     @property
     def file_problem(self) -> str | None:
         return self._file.problem
+
+    @property
+    def has_layouts(self) -> bool:
+        """Whether there is a file to follow, or a stored copy of one."""
+        return bool(self._settings().mig_manager_config_file) or self._file.has_copy
 
     @property
     def by_hand(self) -> Goal | None:
@@ -84,16 +94,24 @@ class GoalSource:
     def end_lease(self) -> None:
         self._by_hand = None
 
+    @contextlib.asynccontextmanager
+    async def kept(self) -> AsyncIterator[None]:
+        """For the MIG manager's job to run in, which stores the label and the layouts."""
+        async with self._choice.kept(), self._file.kept():
+            yield
+
     async def refresh(self) -> None:
         await self._file.refresh(self._settings().mig_manager_config_file)
-        if self._saved or self.label:
-            await self._save(self.places)
+        if self._choice.value or self.label:
+            self._choice.set(MigChoice(1, self.label, self.places))
+
+    def drop_unused_layouts(self) -> None:
+        if not self._settings().mig_manager_config_file:
+            self._file.drop_unused_copy()
 
     async def remember(self, inventory: Inventory) -> None:
-        if self._knows_label:
-            await self._save(places_in(inventory))
-
-    async def _save(self, places: Places) -> None:
-        if (choice := MigChoice(1, self.label, places)) != self._saved:
-            self._saved = choice
-            await off_loop(lambda: save_mig_choice(self._state_dir, choice))
+        choice = MigChoice(1, self.label, places_in(inventory))
+        if self._knows_label and choice != self._choice.value:
+            self._choice.set(choice)
+            with contextlib.suppress(OSError):  # `kept` reports it, and tries again.
+                await self._choice.save(choice)

@@ -88,7 +88,7 @@ class MigManager:
 
     def follow(self) -> None:
         """The offers were published, as they are after every poll."""
-        if self.status or self._in_hand or self._wanted():
+        if self.status or self._in_hand or self._wanted() or self._source.has_layouts:
             self._alarm.ring()
 
     async def command(self, command: MigCommand) -> MigStatus:
@@ -115,6 +115,10 @@ class MigManager:
         return status or MigStatus(goal.name, Progress.PENDING, plan=plan)
 
     async def run(self) -> None:
+        async with self._source.kept():
+            await self._follow_goal()
+
+    async def _follow_goal(self) -> None:
         while True:
             await self._decide()
             if (self._goal or self._source.needs_label) and self._expects_node():
@@ -136,6 +140,8 @@ class MigManager:
     async def _decide(self) -> None:
         settings = self._settings()
         await self._source.refresh()
+        if self._offering.snapshot.inventory.gpus:  # Nothing is offered before the config is known.
+            self._source.drop_unused_layouts()
         goal, is_capable = self._wanted(), any(gpu.mig for gpu in self._monitor.inventory.gpus)
         self._rival = await self._seek_rival(goal) if goal else None
         if goal and self._rival:

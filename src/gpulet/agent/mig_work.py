@@ -57,6 +57,9 @@ class Work:
         changes = [change for change in planned.changes if change.uuid in uuids]
         self.failures = {c.uuid: self.failures[c.uuid] for c in changes if c.uuid in self.failures}
         waits = {change: in_the_way(change, inventory, users) for change in changes}
+        if changes and self._holders.problem:
+            self._awaited = [f"no GPU is changed while pods may have it: {self._holders.problem}"]
+            return planned
         if evict and is_wanted():
             await self._evict([user for each in waits.values() for user in each])
         self._awaited = [self._wait_text(c, each) for c, each in waits.items() if each]

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from gpulet.agent.config_source import ConfigSource
+from gpulet.agent.kept_record import KeptRecord
 from gpulet.agent.node_report import NodeReporter
 from gpulet.agent.offering import Offering
 from gpulet.errors import GpuletError
@@ -18,7 +19,8 @@ from gpulet.model.passthrough import Card
 from gpulet.model.status import PluginState
 from gpulet.policy import passthrough as rules
 from gpulet.policy.deploy_labels import is_opted_out
-from gpulet.store.role import Role, load_role, save_role
+from gpulet.store.role import FILE as ROLE_FILE
+from gpulet.store.role import Role, load_role
 from gpulet.system.tasks import Alarm, off_loop
 
 log = logging.getLogger(__name__)
@@ -43,10 +45,10 @@ class Passthrough:
         self._config, self._offering, self._monitor = config, offering, monitor
         self._report, self._on_takeover = report, on_takeover
         self._state_dir = config.settings.state_path
-        self._stored = load_role(self._state_dir)
-        self._role = self._stored or Role(1)
+        self._stored = KeptRecord(self._state_dir / ROLE_FILE, load_role(self._state_dir))
+        self._role = self._stored.value or Role(1)
         self._label = self._role.label
-        self._knows_label = self._stored is not None or report.client is None
+        self._knows_label = self._stored.value is not None or report.client is None
         self._is_opted_out = False
         self._alarm = Alarm()
         self._failures: dict[str, str] = {}
@@ -68,6 +70,10 @@ class Passthrough:
 
     async def run(self) -> None:
         """Must start before the monitor, so that a node of virtual machines never opens NVML."""
+        async with self._stored.kept():
+            await self._follow_role()
+
+    async def _follow_role(self) -> None:
         while True:
             while not self._role.is_for_vms:
                 await self._take_step(self._step_for_containers)
@@ -85,7 +91,8 @@ class Passthrough:
         if self._config.status.loaded:
             role = rules.asked_role(self._config.settings, self._label)
             try:
-                if self._knows_label and (self._stored or self._config.settings.workloads_enabled):
+                has_roles = self._stored.value or self._config.settings.workloads_enabled
+                if self._knows_label and has_roles:
                     await self._remember(label=self._label)
                 pause = await step(role)
             except OSError as error:
@@ -105,6 +112,8 @@ class Passthrough:
             self._tell(f"waiting for the API server, to read the label {WORKLOAD_LABEL}")
         elif self._is_served_by_another():
             self._tell(f"{ARRIVING} once no other device plugin may give them to pods")
+        elif problem := self._offering.holders.problem:
+            self._tell(f"{ARRIVING} once it is known which pods have them: {problem}")
         elif now.inventory == Inventory():
             return 0  # The first poll tells which GPUs pods hold.
         elif holders := [
@@ -172,6 +181,8 @@ class Passthrough:
 
     async def _still_held(self, cards: list[Card]) -> dict[str, str]:
         await self._offering.holders.refresh()
+        if problem := self._offering.holders.problem:
+            return {card.address: f"{LEAVING}, but {problem}" for card in cards}
         holdings = self._offering.holders.holdings
         held = {c.address: holding for c in cards if (holding := rules.holding_of(c, holdings))}
         if any(holding.pod is None for holding in held.values()):
@@ -188,9 +199,9 @@ class Passthrough:
         self._offering.set_passthrough(None, offers)
 
     async def _remember(self, **changes: object) -> None:
-        if (role := replace(self._role, **changes)) != self._stored:
-            await off_loop(lambda: save_role(self._state_dir, role))
-            self._role = self._stored = role
+        if (role := replace(self._role, **changes)) != self._stored.value:
+            await self._stored.save(role)
+            self._role = role
 
     def _tell(self, problem: str | None) -> None:
         if problem and problem != self.problem:

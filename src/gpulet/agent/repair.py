@@ -53,7 +53,8 @@ class Repairer:
         now = self._snapshot()
         if not now.settings.repair or now.inventory.driver_problem:
             return None
-        if uuid in now.provision.plan.excluded:
+        # With no checkpoint to read, a pod that the kubelet does not list may have the GPU.
+        if uuid in now.provision.plan.excluded or self._holders.problem:
             return None
         return reset_urgency(self._health.states[uuid].record, self._health.checks)
 

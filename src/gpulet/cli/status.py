@@ -17,6 +17,7 @@ from gpulet.model.status import DeviceStatus, GpuStatus, Status
 WATCH_SECONDS = 2
 CLEAR_SCREEN = "\x1b[H\x1b[J"
 RECENT_RECORDS = 5
+STALE = "Stale config, kept because the new one is refused"
 LEGEND = (
     "NV#: # NVLinks; NVS#: # links to NVSwitch; BOARD: one board; PIX, PXB: one or more PCIe\n"
     "switches; PHB: one host bridge; NODE: one CPU; SYS: across CPUs"
@@ -63,7 +64,7 @@ def print_status(status: Status) -> None:
         *(("Validation", line) for line in _validation_lines(status)),
         ("MIG config", status.mig and status.mig.summary),
         *(("MIG note", note) for note in (status.mig.plan.notes if status.mig else ())),
-        ("Refused config", status.config.problem),
+        (STALE if status.config.loaded else "Refused config", status.config.problem),
         *(("Missing", fault) for fault in status.missing),
         *(("Problem", problem) for problem in status.problems),
         *(("Leak", leak.message) for leak in status.leaks),

@@ -10,8 +10,10 @@ from typing import Generic, TypeVar
 import msgspec
 
 from gpulet.cluster.api import Api, ApiError, Request, decode
+from gpulet.system.tasks import off_loop
 
 PAGE_SIZE = 500
+SMALL_BYTES = 16 << 10
 THROTTLED_PAUSES_SECONDS = (1, 2, 4)
 ACCEPT_GZIP = {"Accept-Encoding": "gzip"}
 GZIP_MAGIC = b"\x1f\x8b"
@@ -30,7 +32,7 @@ class _Page(msgspec.Struct, Generic[T]):
 
 
 async def get(api: Api, path: str, kind: type[T]) -> T:
-    return decode(await _fetch(api, path, {}), kind)
+    return await _fetch(api, path, {}, kind)
 
 
 async def get_text(api: Api, path: str, query: Mapping[str, str]) -> str:
@@ -63,11 +65,18 @@ async def items(
 
 
 async def _page(api: Api, path: str, kind: type[T], query: Mapping[str, str]) -> _Page[T]:
-    return decode(await _fetch(api, path, query), _Page[kind])  # type: ignore[valid-type]
+    return await _fetch(api, path, query, _Page[kind])  # type: ignore[valid-type]
 
 
-async def _fetch(api: Api, path: str, query: Mapping[str, str]) -> bytes:
+async def _fetch(api: Api, path: str, query: Mapping[str, str], kind: type[T]) -> T:
+    """An answer can be many megabytes of what tenants wrote, so a thread decodes any large one."""
     content = await _patiently(api, Request("GET", path, query, headers=ACCEPT_GZIP))
+    if len(content) < SMALL_BYTES and not content.startswith(GZIP_MAGIC):
+        return decode(content, kind)
+    return await off_loop(lambda: decode(_unzipped(content), kind))
+
+
+def _unzipped(content: bytes) -> bytes:
     try:
         return gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
     except (OSError, EOFError, zlib.error) as error:

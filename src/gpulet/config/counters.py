@@ -11,6 +11,7 @@ from gpulet.config.dcgm_fields import (
     FIELDS,
     UNREAD_PREFIXES,
 )
+from gpulet.config.sources import DiskFiles
 from gpulet.errors import InputError, suggest
 
 KINDS = ("gauge", "counter", "histogram", "summary", "label")
@@ -44,13 +45,12 @@ class Counters:
 DEFAULT_COUNTERS = Counters(tuple(Counter(*row) for row in DEFAULTS))
 
 
-def read_counters(path: Path) -> Counters:
-    from gpulet.config.documents import read_text  # It brings YAML, which few agents need.
-
-    if path in STOCK_FILES and not path.exists():
+def read_counters(path: Path, files: DiskFiles | None = None) -> Counters:
+    files = files or DiskFiles()
+    if path in STOCK_FILES and not files.exists(path):
         return DEFAULT_COUNTERS
     try:
-        counters = _parse(read_text(path))
+        counters = _parse(files.read(path))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return Counters(counters.listed, tuple(f"{path}: {note}" for note in counters.notes))

@@ -10,6 +10,7 @@ import msgspec
 import msgspec.inspect as types
 import yaml
 
+from gpulet.config.sources import DiskFiles
 from gpulet.errors import InputError, suggest
 
 MAX_BYTES = 1 << 20
@@ -27,9 +28,9 @@ YAML_TAG = "tag:yaml.org,2002:"
 T = TypeVar("T")
 
 
-def read_document(path: Path, kind: type[T]) -> T:
+def read_document(path: Path, kind: type[T], files: DiskFiles | None = None) -> T:
     try:
-        return convert(_parse(read_text(path)), kind)
+        return convert(_parse(files.read(path) if files else read_text(path)), kind)
     except InputError as error:
         message = str(error)
         shortened = f"{message[:200]} ... {message[-200:]}" if len(message) > 600 else message

@@ -11,6 +11,7 @@ from gpulet.config.documents import read_document
 from gpulet.config.options import Option
 from gpulet.config.sections import Resources, Section, Sharing
 from gpulet.config.settings import IGNORED, MAY_BE_EMPTY, OPTIONS
+from gpulet.config.sources import DiskFiles
 from gpulet.errors import InputError
 
 SECTIONS = {"resources": Resources, "sharing": Sharing}
@@ -22,10 +23,10 @@ OTHER_FILES = {
 KEYED = [option for option in OPTIONS.values() if option.key]
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path, files: DiskFiles | None = None) -> dict[str, Any]:
     """The values that the file sets, by the name of their setting."""
     try:
-        document = read_document(path, _file_type())
+        document = read_document(path, _file_type(), files)
     except InputError as error:
         for key, remedy in OTHER_FILES.items():
             if re.match(f"{re.escape(str(path))}: {key}: unknown key", str(error)):

@@ -9,6 +9,7 @@ import msgspec
 from gpulet.config.documents import read_document
 from gpulet.config.sections import MAX_IDS_PER_RESOURCE, SharedResource, Sharing, SharingRules
 from gpulet.config.settings import Settings
+from gpulet.config.sources import DiskFiles
 
 Clients = Annotated[int, msgspec.Meta(ge=0, le=MAX_IDS_PER_RESOURCE)]
 
@@ -31,10 +32,10 @@ class GpuConfig(msgspec.Struct, frozen=True):
     HealthCriticalXid: tuple[int, ...] = ()
 
 
-def gke_values(settings: Settings) -> dict[str, Any]:
+def gke_values(settings: Settings, files: DiskFiles) -> dict[str, Any]:
     """Values for the settings that GKE's have a say in. On GKE only some nodes have the file."""
     path = Path(settings.gpu_config)
-    config = read_document(path, GpuConfig) if os.path.lexists(path) else GpuConfig()
+    config = read_document(path, GpuConfig, files) if files.exists(path) else GpuConfig()
     values: dict[str, Any] = {
         "nvidia_driver_root": settings.host_path,
         "sharing": _sharing(config),

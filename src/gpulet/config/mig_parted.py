@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from gpulet.config.sections import Index, Section
+from gpulet.config.sources import DiskFiles
 from gpulet.errors import InputError
 
 PROFILE = re.compile(r"([1-9]c\.)?[1-9]g\.[0-9]{1,4}gb([+-][a-z0-9.,]{1,20})?")
@@ -59,12 +60,12 @@ class _Outline(Section, frozen=True, rename="kebab"):
     mig_configs: Annotated[dict[str, Annotated[list[object], NOT_EMPTY]], NOT_EMPTY]
 
 
-def read_mig_parted(path: Path) -> MigParted:
+def read_mig_parted(path: Path, files: DiskFiles | None = None) -> MigParted:
     from gpulet.config.documents import convert, read_document  # No YAML on the agent's start.
 
     configs = {}
     # One by one, since msgspec's errors leave out the keys of a mapping.
-    for name, entries in read_document(path, _Outline).mig_configs.items():
+    for name, entries in read_document(path, _Outline, files).mig_configs.items():
         try:
             configs[name] = convert(entries, tuple[Entry, ...])
         except InputError as error:

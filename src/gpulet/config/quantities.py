@@ -6,7 +6,8 @@ import re
 UNIT = 1000
 """Amounts are in thousandths, so that sums of millicores are exact."""
 
-QUANTITY = re.compile(r"([+-]?[\d.]+(?:[eE][+-]?\d+)?)(.*)")
+# With DOTALL the rest always matches. Without, a line break after many digits takes quadratic time.
+QUANTITY = re.compile(r"([+-]?[\d.]+(?:[eE][+-]?\d+)?)(.*)", re.DOTALL)
 MULTIPLES = {
     **{name: 1000.0**power for power, name in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
     **{f"{name}i": 1024.0**power for power, name in enumerate("KMGTPE", 1)},

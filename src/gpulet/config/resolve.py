@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpulet.config.settings import GKE_FLAGS, IGNORED, MAY_BE_EMPTY, OPTIONS, SETTINGS, Settings
+from gpulet.config.sources import DiskFiles, StoredFiles
 from gpulet.errors import InputError, suggest
 
 ANNOTATION_PREFIX = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/")
@@ -26,19 +27,23 @@ class Given:
         """With no config file."""
         return self.with_file(None)
 
-    def with_file(self, path: Path | None) -> Settings:
+    def without_files(self) -> Settings:
+        """With not even GKE's file, so that no bad file can make it fail."""
+        return self.with_file(None, StoredFiles({}))
+
+    def with_file(self, path: Path | None, files: DiskFiles | None = None) -> Settings:
         values, sources = dict(self.values), dict(self.sources)
         if path:
             from gpulet.config.file import read_config_file  # Most commands read no YAML.
 
-            from_file = read_config_file(path)
+            from_file = read_config_file(path, files)
             keys = {name: OPTIONS[name].key if name in OPTIONS else name for name in from_file}
             sources = {name: f"{path}: {key}" for name, key in keys.items()} | sources
             values = from_file | values
         if values.setdefault("gke", not GKE_FLAGS.isdisjoint(values)):
             from gpulet.config.gke import gke_values
 
-            values = gke_values(_settings(values, sources)) | values
+            values = gke_values(_settings(values, sources), files or DiskFiles()) | values
         return _settings(values, sources)
 
 

@@ -9,8 +9,18 @@ from gpulet.kubelet.api.device_plugin_pb2 import ContainerAllocateResponse
 from gpulet.model.base import BAD_JSON
 from gpulet.model.offers import Holding
 from gpulet.policy.holdings import Grant
+from gpulet.system.files import read_regular_file
 
 CHECKPOINT = "kubelet_internal_checkpoint"
+# It lists every ID of every plugin, and a whole Allocate response for each container.
+MAX_BYTES = 256 << 20
+
+
+class UnreadableCheckpoint(ValueError):
+    """The file is there, so devices may be allocated, but it does not tell which."""
+
+    def __init__(self, plugin_dir: Path, cause: object) -> None:
+        super().__init__(f"cannot read the kubelet's {plugin_dir / CHECKPOINT}: {cause}")
 
 
 class Entry(msgspec.Struct):
@@ -24,20 +34,39 @@ class Entry(msgspec.Struct):
 
 class Data(msgspec.Struct):
     PodDeviceEntries: list[Entry] | None = None
+    RegisteredDevices: dict[str, msgspec.Raw] | None = None
+    """Only the names of the resources are of use."""
 
 
 class Checkpoint(msgspec.Struct):
     Data: Data
 
 
-def read_checkpoint(plugin_dir: Path) -> list[Grant]:
-    """It knows pods only by their UID, and may still list some that are gone."""
+def load_checkpoint(plugin_dir: Path) -> Data:
+    """Raises `UnreadableCheckpoint`. A kubelet that has never had a plugin has no file."""
     try:
-        checkpoint = msgspec.json.decode((plugin_dir / CHECKPOINT).read_bytes(), type=Checkpoint)
-    except (OSError, *BAD_JSON):
-        return []
-    grants = (Grant(_holdings(e), _nodes(e)) for e in checkpoint.Data.PodDeviceEntries or ())
+        content = read_regular_file(plugin_dir / CHECKPOINT, MAX_BYTES)
+        return msgspec.json.decode(content, type=Checkpoint).Data
+    except FileNotFoundError:
+        return Data()
+    except OSError as error:
+        raise UnreadableCheckpoint(plugin_dir, error.strerror) from error
+    except BAD_JSON as error:
+        raise UnreadableCheckpoint(plugin_dir, error) from error
+
+
+def read_grants(plugin_dir: Path) -> list[Grant]:
+    """Raises `UnreadableCheckpoint`. It knows pods only by UID, and may list some that are gone."""
+    entries = load_checkpoint(plugin_dir).PodDeviceEntries or ()
+    grants = (Grant(_holdings(entry), _nodes(entry)) for entry in entries)
     return [grant for grant in grants if grant.holdings]
+
+
+def read_checkpoint(plugin_dir: Path) -> list[Grant]:
+    try:
+        return read_grants(plugin_dir)
+    except UnreadableCheckpoint:
+        return []
 
 
 def _holdings(entry: Entry) -> tuple[Holding, ...]:

@@ -3,24 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
 from google.protobuf.message import DecodeError
 
 from gpulet.config.sections import VENDOR_PREFIX
 from gpulet.kubelet.api.device_plugin_pb2 import ContainerAllocateResponse
-from gpulet.kubelet.checkpoint import CHECKPOINT, Entry
-from gpulet.model.base import BAD_JSON
+from gpulet.kubelet.checkpoint import Entry, UnreadableCheckpoint, load_checkpoint
 from gpulet.model.edits import ContainerEdits, DeviceNode, Mount
 from gpulet.model.offers import Holding
-
-
-class Data(msgspec.Struct):
-    PodDeviceEntries: list[Entry] | None = None
-    RegisteredDevices: dict[str, list[str] | None] | None = None
-
-
-class Checkpoint(msgspec.Struct):
-    Data: Data
 
 
 @dataclass(frozen=True)
@@ -40,14 +29,13 @@ class StoredReply:
 
 
 def read_replies(plugin_dir: Path) -> tuple[list[StoredReply], list[str]]:
-    """For NVIDIA's resources, and the names of those. Raises `OSError` or `ValueError`."""
-    content = (plugin_dir / CHECKPOINT).read_bytes()
+    """For NVIDIA's resources, and the names of those. Raises `UnreadableCheckpoint`."""
+    data = load_checkpoint(plugin_dir)
+    entries = (e for e in data.PodDeviceEntries or () if _is_nvidia(e.ResourceName))
     try:
-        data = msgspec.json.decode(content, type=Checkpoint).Data
-        entries = (e for e in data.PodDeviceEntries or () if _is_nvidia(e.ResourceName))
         return list(map(_reply, entries)), sorted(filter(_is_nvidia, data.RegisteredDevices or ()))
-    except (*BAD_JSON, DecodeError) as error:
-        raise ValueError(error) from error
+    except DecodeError as error:
+        raise UnreadableCheckpoint(plugin_dir, error) from error
 
 
 def _is_nvidia(resource: str) -> bool:

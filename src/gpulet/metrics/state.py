@@ -34,11 +34,11 @@ def _agent(status: Status) -> str:
         labels(kind=leak.kind, UUID=leak.gpu_uuid, namespace=leak.namespace, pod=leak.pod)
         for leak in status.leaks
     )
-    is_valid = status.config.problem is None
+    is_valid = not (status.config.problem or status.config.refused_files)
     return (
         _gauge("build_info", "Always 1.", [(labels(version=status.version), 1)])
         + _gauge("ready", "1 if /readyz passes.", [("", status.ready)])
-        + _gauge("config_valid", "0 if the latest config was refused.", [("", is_valid)])
+        + _gauge("config_valid", "0 while a config file is refused.", [("", is_valid)])
         + _gauge("problems", "Troubles that cost a feature.", [("", len(status.problems))])
         + _gauge("leaks", "Ways in which GPUs are used, or open, unallocated.", leaks.items())
     )

@@ -59,7 +59,9 @@ class ConfigStatus(Value, frozen=True):
     loaded: bool
     file: str | None = None
     problem: str | None = None
-    """Why the latest config was refused."""
+    """Why the latest config was refused. If one is `loaded`, that one is stale."""
+    refused_files: tuple[str, ...] = ()
+    """Why files that the config names were refused, such as the MIG layouts."""
 
 
 class DriverStatus(Value, frozen=True):

@@ -10,7 +10,7 @@ from gpulet.model.cluster import CONTAINER, PASSTHROUGH, VGPU, WORKLOAD_LABEL
 from gpulet.model.hardware import Gpu
 from gpulet.model.offers import Delivery, Device, Holding, Offer
 from gpulet.model.passthrough import Card
-from gpulet.policy.selectors import PCI_ADDRESS, selects
+from gpulet.policy.selectors import PCI_ADDRESS, selection_of
 
 RESOURCE_NAME = re.compile(r"[A-Z0-9](\w{0,61}[A-Z0-9])?")
 NO_IOMMU = (
@@ -39,7 +39,7 @@ def refusal(role: str) -> str | None:
 
 def is_excluded(card: Card, known: Iterable[Gpu], settings: Settings) -> bool:
     gpu = _identity(card, known) or Gpu(-1, "", pci_address=card.address)
-    return any(selects(selector, gpu) for selector in settings.resources.exclude)
+    return gpu in selection_of(settings.resources.exclude)
 
 
 def unfitness(card: Card, known: Iterable[Gpu], settings: Settings) -> str | None:

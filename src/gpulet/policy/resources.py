@@ -10,7 +10,7 @@ from gpulet.config.sections import VENDOR_PREFIX, Rename, resource_name
 from gpulet.config.settings import Settings
 from gpulet.model.hardware import Gpu, Inventory, MigDevice, Platform
 from gpulet.model.offers import Device
-from gpulet.policy.selectors import matches, selects
+from gpulet.policy.selectors import Selection, matches
 
 GPU_RESOURCE = "nvidia.com/gpu"
 DRA_DRIVER = "gpu.nvidia.com"
@@ -42,7 +42,8 @@ def list_devices(inventory: Inventory, settings: Settings) -> Listing:
     def selected(key: str, selectors: Iterable[int | str]) -> set[str]:
         uuids: set[str] = set()
         for selector in selectors:
-            uuids |= (found := {gpu.uuid for gpu in inventory.gpus if selects(selector, gpu)})
+            selection = Selection([selector])
+            uuids |= (found := {gpu.uuid for gpu in inventory.gpus if gpu in selection})
             if not found:
                 listing.notes.append(f"{key}: {selector} matches no GPU on this node")
         return uuids

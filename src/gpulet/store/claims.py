@@ -1,42 +1,52 @@
 """The DRA checkpoint: which GPUs the scheduler was shown, and what was done for each claim."""
 
+import contextlib
 import os
 from pathlib import Path
 
+from gpulet.model.base import indented_json
 from gpulet.model.dra import Checkpoint
-from gpulet.store import CLAIMS_FILE
-from gpulet.store.records import (
-    DamagedRecord,
-    damaged_copies,
-    name_for_damaged,
-    read_record,
-    write_record,
-)
+from gpulet.store import CLAIMS_FILE, claims_copy
+from gpulet.store.records import DamagedCopies, DamagedRecord, read_hint, read_record
+from gpulet.system.files import file_revision, sync_folder, write_file
 
 
 class ClaimsFile:
-    def __init__(self, state_dir: Path) -> None:
+    """With `cdi_spec_dir` it keeps a copy there, which stands in for a missing file."""
+
+    def __init__(self, state_dir: Path, cdi_spec_dir: str | None = None) -> None:
         self.path = state_dir / CLAIMS_FILE
+        self._copy = claims_copy(state_dir, cdi_spec_dir) if cdi_spec_dir else None
+        self._damaged_copies = DamagedCopies(self.path)
         self._is_damaged = False
+        self._revisions: object = None
 
     @property
     def problem(self) -> str | None:
         """Lasts until someone has deleted the files that were set aside."""
-        kept = list(map(str, damaged_copies(self.path)))
+        kept = self._damaged_copies.paths
         return (
-            "the DRA checkpoint could not be read, so MIG slices cut before then will outlive "
+            "the DRA checkpoint could not be read, so MIG slices cut before then may outlive "
             f"their claims; destroy those once they are free, and delete {', '.join(kept)}"
             if kept
             else None
         )
 
     def load(self) -> Checkpoint:
-        self._is_damaged = False
+        self._is_damaged, self._revisions = False, None
         try:
-            return read_record(self.path, Checkpoint) or Checkpoint(1)
+            if checkpoint := read_record(self.path, Checkpoint):
+                return checkpoint
         except DamagedRecord:
             self._is_damaged = os.path.lexists(self.path)
-            return Checkpoint(1, is_lost=self._is_damaged)
+        copy = read_hint(self._copy, Checkpoint) if self._copy else None
+        return copy or Checkpoint(1, is_lost=self._is_damaged)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Saves it again, unless both files are as the last save left them."""
+        self._damaged_copies.look()
+        if self._revisions != self._read_revisions():
+            self.save(checkpoint)
 
     def save(self, checkpoint: Checkpoint, *, must_last: bool = True) -> None:
         """With nothing to remember there is no file, and the next agent leaves DRA alone.
@@ -45,16 +55,29 @@ class ClaimsFile:
         """
         if self._is_damaged:
             # A link, as with a rename a crash could leave no sign that anything was lost.
-            name_for_damaged(self.path).hardlink_to(self.path)
+            with contextlib.suppress(FileNotFoundError):
+                self._damaged_copies.new_name().hardlink_to(self.path)
             self._is_damaged = False
-        if checkpoint == Checkpoint(1):
-            self.path.unlink(missing_ok=True)
+            self._damaged_copies.look()
+        content = None if checkpoint == Checkpoint(1) else indented_json(checkpoint)
+        self._save_copy(content)
+        if content:
+            write_file(self.path, content, syncs_folder=must_last)
+        elif os.path.lexists(self.path):
+            self.path.unlink()
+            sync_folder(self.path.parent)
+        self._revisions = self._read_revisions()
+
+    def _save_copy(self, content: bytes | None) -> None:
+        """A copy that cannot be written is removed, since an outdated one would mislead."""
+        if self._copy is None:
             return
-        write_record(self.path, checkpoint)
-        if not must_last:
-            return
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        with contextlib.suppress(OSError):
+            if content:
+                write_file(self._copy, content, durable=False)
+                return
+        with contextlib.suppress(OSError):
+            self._copy.unlink()
+
+    def _read_revisions(self) -> object:
+        return [file_revision(path) for path in (self.path, self._copy) if path]

@@ -1,11 +1,10 @@
 """The last value of the node's config label that worked. Only a hint: the Node has the truth."""
 
-import contextlib
 from pathlib import Path
 from typing import Literal
 
 from gpulet.model.base import Value
-from gpulet.store.records import read_hint, write_record
+from gpulet.store.records import read_hint
 
 FILE = "config-choice.json"
 
@@ -18,8 +17,3 @@ class Choice(Value, frozen=True):
 def load_choice(state_dir: Path) -> str | None:
     choice = read_hint(state_dir / FILE, Choice)
     return choice.label if choice else None
-
-
-def save_choice(state_dir: Path, label: str | None) -> None:
-    with contextlib.suppress(OSError):
-        write_record(state_dir / FILE, Choice(1, label))

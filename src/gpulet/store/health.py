@@ -14,8 +14,8 @@ import msgspec
 
 from gpulet.model.base import Value
 from gpulet.policy.health.state import Record
-from gpulet.store.records import DamagedRecord, damaged_copies, name_for_damaged, read_record
-from gpulet.system.files import make_folder
+from gpulet.store.records import DamagedCopies, DamagedRecord, read_record
+from gpulet.system.files import file_revision, make_durable_folder
 
 FILE = "health.json"
 RESERVED_BYTES = 128 << 10
@@ -35,14 +35,15 @@ class HealthFile:
         self._spare = state_dir / f".{FILE}.spare"
         self._damage: str | None = None
         self._is_in_the_way = False
-        self._set_aside = damaged_copies(self.path)
+        self._set_aside = DamagedCopies(self.path)
+        self._revision = file_revision(self.path)
 
     @property
     def problem(self) -> str | None:
         """Lasts until someone has deleted the files that were set aside."""
         if self._is_in_the_way:
             return self._damage
-        if kept := [str(path) for path in self._set_aside if os.path.lexists(path)]:
+        if kept := self._set_aside.paths:
             return (
                 f"{self._damage or 'a health file could not be read'}; its verdicts are lost, "
                 f"so check the GPUs that it names and then delete {', '.join(kept)}"
@@ -59,8 +60,14 @@ class HealthFile:
                     self._move_aside()
             return Ledger(1)
 
+    def needs_restoring(self) -> bool:
+        """Whether the file was deleted or changed since it was last loaded or saved."""
+        if self._set_aside.paths:
+            self._set_aside.look()
+        return file_revision(self.path) != self._revision
+
     def save(self, ledger: Ledger) -> None:
-        make_folder(self.path.parent)
+        make_durable_folder(self.path.parent)
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # Two agents overlap during an upgrade.
@@ -69,6 +76,7 @@ class HealthFile:
             self._fill_spare(msgspec.json.encode(ledger))
             self._swap()
             os.fsync(folder)
+            self._revision = file_revision(self.path)
             if not self._spare.exists():
                 with contextlib.suppress(OSError):
                     self._fill_spare(b"")
@@ -76,7 +84,8 @@ class HealthFile:
             os.close(folder)
 
     def _move_aside(self) -> None:
-        self._set_aside.append(self.path.rename(name_for_damaged(self.path)))
+        self.path.rename(self._set_aside.new_name())
+        self._set_aside.look()
         self._is_in_the_way = False
 
     def _fill_spare(self, content: bytes) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from gpulet.model.base import Value
 from gpulet.model.mig import Placement
-from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.store.records import DamagedRecord, read_record
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,3 @@ def load_mig_choice(state_dir: Path) -> MigChoice | None:
     except DamagedRecord as error:
         log.warning("%s; the MIG layout waits for the Node's label", error)
         return None
-
-
-def save_mig_choice(state_dir: Path, choice: MigChoice) -> None:
-    try:
-        write_record(state_dir / FILE, choice)
-    except OSError as error:
-        log.warning("cannot write %s: %s", state_dir / FILE, error.strerror)

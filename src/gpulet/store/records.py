@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from gpulet.model.base import BAD_JSON, indented_json
-from gpulet.system.files import list_if_present, write_file
+from gpulet.system.files import list_if_present, read_regular_file, write_file
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class DamagedRecord(Exception):
 
 def read_record(path: Path, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.json.decode(read_regular_file(path), type=kind)
     except FileNotFoundError:
         return None
     except (OSError, *BAD_JSON) as error:
@@ -40,11 +40,18 @@ def write_record(path: Path, record: object) -> None:
     write_file(path, indented_json(record))
 
 
-def name_for_damaged(path: Path) -> Path:
-    """Where to keep a file that cannot be read, so that it is never overwritten."""
-    return path.with_name(path.name + SET_ASIDE + os.urandom(4).hex())
+class DamagedCopies:
+    """The copies of a record that were set aside, unreadable, so that none is ever overwritten."""
 
+    def __init__(self, path: Path) -> None:
+        self._folder, self._prefix = path.parent, path.name + SET_ASIDE
+        self.paths: list[str] = []
+        """As of the last `look`."""
+        self.look()
 
-def damaged_copies(path: Path) -> list[Path]:
-    names = list_if_present(path.parent)
-    return [path.with_name(name) for name in names if name.startswith(path.name + SET_ASIDE)]
+    def new_name(self) -> Path:
+        return self._folder / (self._prefix + os.urandom(4).hex())
+
+    def look(self) -> None:
+        names = list_if_present(self._folder)
+        self.paths = [str(self._folder / name) for name in names if name.startswith(self._prefix)]

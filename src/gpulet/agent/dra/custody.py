@@ -50,6 +50,7 @@ class Custody:
         now = self._snapshot()
         free = {uuid for uuid in now.provision.plan.dra if not plugin_hold(uuid, now.obstacles)}
         await self._ledger.change(lent=self._ledger.now.lent | free)
+        await self._ledger.restore()
 
     async def give_back(self) -> None:
         """Once a GPU is in no slice, and no claim has it, prepared or only allocated."""

@@ -6,17 +6,19 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpulet.agent.kept_record import write_off_loop
 from gpulet.errors import GpuletError
 from gpulet.model.dra import Checkpoint, Claim, Cut
 from gpulet.store.claims import ClaimsFile
-from gpulet.system.tasks import off_loop
 
 
 class Ledger:
     """A change shows in `now` before its caller first waits, so a check just before it holds."""
 
-    def __init__(self, state_dir: Path, on_change: Callable[[], None]) -> None:
-        self.file = ClaimsFile(state_dir)
+    def __init__(
+        self, state_dir: Path, on_change: Callable[[], None], cdi_spec_dir: str | None = None
+    ) -> None:
+        self.file = ClaimsFile(state_dir, cdi_spec_dir)
         self.now = self.saved = Checkpoint(1)
         self._on_change = on_change
         self._saving = asyncio.Lock()
@@ -41,14 +43,21 @@ class Ledger:
         async with self._saving:
             if (checkpoint := self.now) != self.saved:
                 must_last = _irreplaceable(checkpoint) != _irreplaceable(self.saved)
-                try:
-                    await off_loop(lambda: self.file.save(checkpoint, must_last=must_last))
-                except OSError as error:
-                    raise GpuletError(
-                        f"cannot write {self.file.path}: {error.strerror}; "
-                        "make it writable, or make room"
-                    ) from error
+                await self._write(lambda: self.file.save(checkpoint, must_last=must_last))
                 self.saved = checkpoint
+
+    async def restore(self) -> None:
+        """Writes the file again if it was deleted."""
+        async with self._saving:
+            await self._write(lambda: self.file.restore(self.saved))
+
+    async def _write(self, write: Callable[[], None]) -> None:
+        try:
+            await write_off_loop(write)
+        except OSError as error:
+            raise GpuletError(
+                f"cannot write {self.file.path}: {error.strerror}; make it writable, or make room"
+            ) from error
 
     async def put(self, claim: Claim) -> None:
         await self.change(claims=self.claims | {claim.name.uid: claim})

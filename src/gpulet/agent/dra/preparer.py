@@ -27,6 +27,7 @@ from gpulet.policy.resources import dra_name, dra_parent_name
 from gpulet.policy.withholding import dra_reason
 from gpulet.runtime.cdi import render_spec
 from gpulet.system.files import file_revision, write_file
+from gpulet.system.tasks import off_loop
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Preparer:
         self._settled: dict[str, object] = {}
 
     async def prepare(self, allocation: Allocation) -> tuple[Grant, ...]:
-        uid, grants = allocation.claim.uid, grants_of(allocation)
+        uid, grants = allocation.claim.uid, await _grants(allocation)
         async with self._lock(uid):
             known = self._ledger.claims.get(uid)
             if known and (known.is_leaving or known.grants != grants):
@@ -77,7 +78,7 @@ class Preparer:
         """For a claim that was prepared, and whose record is lost. `mend` does the rest."""
         async with self._lock(uid := allocation.claim.uid):
             if uid not in self._ledger.claims:
-                await self._ledger.put(Claim(allocation.claim, grants_of(allocation)))
+                await self._ledger.put(Claim(allocation.claim, await _grants(allocation)))
 
     async def unprepare(self, uid: str) -> None:
         """What cannot be undone yet is withheld and tried again. It does not hold up the pod's
@@ -208,6 +209,13 @@ class Preparer:
         parents = {dra_parent_name(grant.device) for grant in grants}
         gpus = [gpu for gpu in self._monitor.inventory.gpus if dra_name(gpu) in parents]
         return gpus, now.provision.mounts, now.settings, self.cutter.boot_id
+
+
+async def _grants(allocation: Allocation) -> tuple[Grant, ...]:
+    """Tenants write the parameters, and a claim can have 64 sets, so a thread reads them."""
+    if not allocation.configs:
+        return grants_of(allocation)
+    return await off_loop(lambda: grants_of(allocation))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
+from gpulet.errors import InputError
 from gpulet.model.hardware import Gpu, XidEvent
 from gpulet.model.health import Observation
 from gpulet.policy.health.state import (
@@ -15,7 +16,10 @@ from gpulet.policy.health.state import (
     Unwatched,
     Xid,
 )
-from gpulet.policy.selectors import selects
+from gpulet.policy.selectors import Selection
+
+# Room for 64 GPUs, each named twice by its UUID.
+MAX_NAMES, MAX_LENGTH = 128, 8192
 
 
 def inputs_of(observation: Observation) -> Iterator[tuple[str, Input]]:
@@ -65,11 +69,19 @@ def select(
 ) -> tuple[list[str], list[str]]:
     """The UUIDs that a comma-separated list names, and the entries that name nothing.
 
-    A GPU that has vanished is still `known`, by its UUID.
+    A GPU that has vanished is still `known`, by its UUID. Raises `InputError` for a list that is
+    over the limits.
     """
+    remedy = "name only this node's GPUs"
+    if (length := len(names)) > MAX_LENGTH:
+        raise InputError(f"{length:,} characters is over the limit of {MAX_LENGTH:,}; {remedy}")
+    entries = dict.fromkeys(filter(None, map(str.strip, names.split(","))))
+    if len(entries) > MAX_NAMES:
+        raise InputError(f"{len(entries):,} names is over the limit of {MAX_NAMES}; {remedy}")
     chosen, unknown = [], []
-    for name in filter(None, map(str.strip, names.split(","))):
-        found = [gpu.uuid for gpu in gpus if name == "all" or selects(name, gpu)]
+    for name in entries:
+        selection = Selection([name])
+        found = [gpu.uuid for gpu in gpus if name == "all" or gpu in selection]
         found += [uuid for uuid in known if name.lower() in ("all", uuid.lower())]
         chosen += found
         unknown += [] if found else [name]

@@ -1,0 +1,144 @@
+"""A config that is refused, and an agent that then restarts."""
+
+import asyncio
+import json
+import os
+
+import pytest
+
+from gpulet.agent import config_source
+from gpulet.agent.config_source import ConfigSource
+from gpulet.config.resolve import Given
+from gpulet.errors import InputError
+from gpulet.store.last_good import CONFIG_FILE
+from tests.support import eventually, gpulet, healthy, serving, shared, status_when, write_config
+
+TYPO = "sharng: {}"
+
+
+async def stop(rig, agent):
+    agent.terminate()
+    await eventually(lambda: agent.poll() is not None)
+    await healthy(rig, 0)
+
+
+@pytest.mark.parametrize("flag", ["--config-file={}/default", "--config-file-srcdir={}"])
+async def test_it_outlasts_restarts_and_is_stale_until_the_file_is_mended(rig, flag):
+    path, flag = rig.folder / "map/default", flag.format(rig.folder / "map")
+    write_config(path, shared(2))
+    agent = await serving(rig, "t4x4", 8, flag)
+    for _ in range(2):
+        await stop(rig, agent)
+        write_config(path, TYPO)
+        agent = await serving(rig, "t4x4", 8, flag)
+        status = await status_when(rig, lambda status: status.ready)
+        assert "did you mean sharing" in status.config.problem and not status.is_well
+    assert "Stale config" in gpulet("status", f"--state-dir={rig.state_dir}").stdout
+    write_config(path, shared(3))
+    await healthy(rig, 12)
+    assert (await rig.status()).config.problem is None
+
+
+async def test_a_first_config_map_with_a_typo_leaves_the_node_as_it_was_without_one(rig):
+    await stop(rig, await serving(rig, "t4x4", 4))
+    write_config(rig.folder / "map/default", TYPO)
+    await serving(rig, "t4x4", 4, f"--config-file-srcdir={rig.folder / 'map'}")
+    assert "did you mean sharing" in (await rig.status()).config.problem
+
+
+def source_of(folder, vet=lambda _: None, **values):
+    """Also the Events that it raises."""
+    given, events = Given({"state_dir": str(folder / "state"), **values}), []
+    return ConfigSource(given, vet=vet, on_change=lambda: None, on_refusal=events.append), events
+
+
+async def run_until(source, condition):
+    job = asyncio.create_task(source.run(has_cluster=False))
+    await asyncio.sleep(0)
+    try:
+        await eventually(lambda: source.status.loaded and condition())
+    finally:
+        job.cancel()
+        await asyncio.wait([job])
+
+
+def replicas(source):
+    sharing = source.settings.sharing
+    return sharing.time_slicing.resources[0].replicas
+
+
+async def test_the_event_is_repeated_while_the_config_is_stale(tmp_path, monkeypatch):
+    monkeypatch.setattr(config_source, "CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(config_source, "REMINDER_SECONDS", 0)
+    path = write_config(tmp_path / "config", shared(2))
+    await run_until(source_of(tmp_path, config_file=path)[0], lambda: True)
+    write_config(tmp_path / "config", TYPO)
+    source, events = source_of(tmp_path, config_file=path)
+    await run_until(source, lambda: len(events) > 1)
+    assert events[0].startswith(f"keeping the last good config: {path}: sharng")
+
+
+async def test_a_deleted_copy_is_written_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpulet.agent.kept_record.CHECK_SECONDS", 0.01)
+    source, _ = source_of(tmp_path, config_file=write_config(tmp_path / "config", shared(2)))
+    copy, deletions = tmp_path / "state" / CONFIG_FILE, []
+
+    def has_come_back():
+        if copy.exists():
+            deletions.append(copy.unlink())
+        return len(deletions) == 2
+
+    await run_until(source, has_come_back)
+    assert copy.exists()
+
+
+@pytest.mark.parametrize(
+    "spoil", [os.mkfifo, os.mkdir, lambda _: None], ids=["pipe", "dir", "none"]
+)
+async def test_a_file_that_cannot_be_read_is_refused_without_waiting(tmp_path, spoil):
+    path = write_config(tmp_path / "config", shared(2))
+    await run_until(source_of(tmp_path, config_file=path)[0], lambda: True)
+    os.unlink(path)
+    spoil(path)
+    source, _ = source_of(tmp_path, config_file=path)
+    assert replicas(source) == 2 and path in source.status.problem
+
+
+async def test_gkes_file_is_stored_too(tmp_path):
+    path = write_config(tmp_path / "gpu_config.json", {"MaxTimeSharedClientsPerGPU": 5})
+    await run_until(source_of(tmp_path, gpu_config=path, gke=True)[0], lambda: True)
+    write_config(tmp_path / "gpu_config.json", "{")
+    source, _ = source_of(tmp_path, gpu_config=path, gke=True)
+    assert replicas(source) == 5 and path in source.status.problem
+
+
+async def test_a_config_that_the_gpus_refuse_never_displaces_one_that_they_took(tmp_path):
+    def vet(settings):
+        if settings.sharing.time_slicing.resources[0].replicas > 4:
+            raise InputError("too many")
+
+    async def start(count, *, sees_gpus):
+        path = write_config(tmp_path / "config", shared(count))
+        source, _ = source_of(tmp_path, vet, config_file=path)
+        if sees_gpus:
+            await source.on_gpus()
+        await run_until(source, lambda: True)
+        return replicas(source), source.status.problem
+
+    assert await start(2, sees_gpus=True) == (2, None)
+    assert await start(3, sees_gpus=True) == (3, None)
+    assert await start(8, sees_gpus=False) == (8, None)
+    assert await start(9, sees_gpus=False) == (9, None)
+    assert await start(9, sees_gpus=True) == (3, "too many")
+    assert await start(9, sees_gpus=True) == (3, "too many")
+
+
+@pytest.mark.parametrize(
+    "copy",
+    ["{", {"formatVersion": 2}, {"formatVersion": 1, "copies": [{"file": "/a", "texts": {}}]}],
+    ids=str,
+)
+def test_with_no_usable_copy_a_bad_file_ends_the_agent(tmp_path, copy):
+    write_config(tmp_path / "state" / CONFIG_FILE, copy if copy == "{" else json.dumps(copy))
+    with pytest.raises(InputError, match="did you mean sharing"):
+        source_of(tmp_path, config_file=write_config(tmp_path / "config", TYPO))
