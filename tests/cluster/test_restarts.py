@@ -65,14 +65,23 @@ def test_agent_may_start_before_the_kubelet(cluster, start_agent):
 
 
 def test_new_agent_takes_over_from_one_that_it_overlaps(cluster, agent, start_agent):
-    start_agent().wait_until_ready()
+    def registrations():
+        return cluster.kubelet_metric("kubelet_device_plugin_registration_total")
+
+    earlier = registrations()
+    (new := start_agent()).wait_until_ready()
 
     assert agent.stop() == 0
 
+    wait_until("it has registered for the last time", lambda: registrations() == earlier + 3)
+    assert "stopped watching" not in new.log()
     cluster.wait_for_node_report()
     cluster.wait_for_gpus(8)
     assert len(cluster.run_pod(gpus=8).gpu_nodes()) == 8
     assert cluster.gpus() == GpuCounts(allocatable=8, capacity=8)
+
+    new.kill()
+    cluster.wait_for_gpus(0)
 
 
 def test_killed_agent_leaves_no_process_and_starts_again(cluster, agent):

@@ -66,7 +66,6 @@ class _Process:
             "telling systemd": self._notify_systemd,
         }
         async with running(jobs), asyncio.TaskGroup() as group:
-            await asyncio.sleep(0)  # The weight counts most while the agent starts.
             while lock := await self._become_active():
                 self._agent, released = Agent(self._given), asyncio.Event()
                 group.create_task(self._run_agent(self._agent, lock, released))
@@ -78,8 +77,8 @@ class _Process:
 
     async def _keep_cpu_weight(self) -> None:
         while self._settings.pod_uid:
-            raise_cpu_weight(self._settings.pod_uid, self._settings.host_root)
             await asyncio.sleep(WEIGHT_CHECK_SECONDS)
+            raise_cpu_weight(self._settings.pod_uid, self._settings.host_root)
 
     async def _notify_systemd(self) -> None:
         if systemd.is_awaited():
