@@ -7,8 +7,8 @@ import time
 
 import grpc
 
-from gpulet.agent.holders import ADMISSION_SECONDS
 from gpulet.kubelet.rpc import CallFailed
+from gpulet.kubelet.service import WITHHELD_WAIT_SECONDS
 from gpulet.kubelet.stand_in import Unschedulable
 from tests.soak.invariants import add_owner
 from tests.soak.world import Violation
@@ -41,7 +41,6 @@ class Churn:
     async def admit(self, resource, count, lifetime):
         world = self._world
         pod, registered_at = f"pod-{world.counts['pods']}", self._kubelet.registered_at[resource]
-        started = time.monotonic()
         try:
             admission = await self._kubelet.admit(pod, count, resource)
         # A channel that is closed under a call cancels it, and the next step finds none.
@@ -53,20 +52,19 @@ class Churn:
             world.counts["admissions cut short by a kill or a withdrawal"] += 1
             return
         world.counts["pods"] += 1
-        if time.monotonic() - started > ADMISSION_SECONDS:
-            # The agent waits only so long for a kubelet to record a pod.
-            world.counts["pods dropped since their admission stalled"] += 1
-            del self._kubelet.pods[pod]
-            return
         self._ends[pod] = time.monotonic() + lifetime
         add_owner(world, pod, resource, admission.device_ids, node_paths(admission.reply))
 
     async def _is_excused(self, resource, registered_at):
-        """The listing that takes an ID away can cross with the kubelet's request for it.
+        """The listing that takes an ID away can cross with the kubelet's request for it. So can
+        one that marks it unhealthy, but the agent must have waited for the device to return.
 
         The agent is asked at once. To wait for that listing would let a later fault excuse this.
         """
         world, asked = self._world, {(resource, i) for i in self._kubelet.last_asked}
+        has_waited = time.monotonic() - self._kubelet.asked_at >= WITHHELD_WAIT_SECONDS
+        if has_waited and asked & self._kubelet.unhealthy:
+            return True
         status = await world.status() if world.killed_at < registered_at else None
         if status is None:
             return world.killed_at > registered_at

@@ -15,6 +15,7 @@ from gpulet.model.mig import CONFIG_LABEL, Progress
 from gpulet.sim.state import Fault
 from tests.soak.disk import filled
 from tests.soak.invariants import forgotten_fault
+from tests.soak.kubelet import Stall
 from tests.soak.world import NODE, Verdict, Violation
 from tests.support import children_of, shared
 
@@ -35,6 +36,7 @@ BAD_CONFIGS = ["sharng: {}", "flags: [", "\0", shared(0), {"flags": {"migStrateg
 LAYOUTS = [None, None, ["1g.5gb"] * 7, ["3g.20gb"] * 2, ["2g.10gb", "1g.5gb"], ["7g.40gb"], []]
 NAMED_LAYOUTS = ["all-disabled", "all-1g.5gb", "all-3g.20gb", "all-balanced"]
 NEEDS_AN_OPERATOR = 54
+STALL_WAIT_SECONDS = 10
 DRIVERS = ["535.216.03", "550.54.15", "570.133.20", "580.65.06"]
 OPTIONAL_LIBRARIES = ["libnvidia-nvvm.so.4", "libnvcuvid.so.1", "libnvidia-gpucomp.so.V"]
 
@@ -139,6 +141,14 @@ async def edit_config(world, random):
         world.write_config(config)
 
 
+async def stall_before_allocate(world, random):
+    await _stall_admission(world, random, Stall.BEFORE_ALLOCATE)
+
+
+async def stall_after_allocate(world, random):
+    await _stall_admission(world, random, Stall.AFTER_ALLOCATE)
+
+
 async def break_config(world, random):
     config, seconds = random.choice(BAD_CONFIGS), a_while(random)
     async with world.locks["config"]:
@@ -191,6 +201,26 @@ async def fill_disk(world, random):
         world.note(f"no free {'block or inode' if inodes_too else 'block'} for {seconds} s")
         with filled(world.rig.state_dir, inodes_too=inodes_too):
             await asyncio.sleep(seconds)
+
+
+async def _stall_admission(world, random, stall):
+    """Meanwhile the config changes twice, and the agent may be replaced."""
+    # The longest outlasts every deadline that the agent has for the kubelet.
+    seconds = random.choice([1, 2] if world.is_short else [1, 3, 13])
+    async with world.locks["kubelet"]:  # The admission would end with the kubelet.
+        with world.kubelet.stalling(stall) as is_stalled:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(is_stalled.wait(), STALL_WAIT_SECONDS)
+            if not is_stalled.is_set():
+                return  # Other faults or pods leave no device to ask for.
+            world.note(f"an admission stalls {stall}, for {seconds} s after each of two edits")
+            world.counts["stalled admissions"] += 1
+            for _ in range(2):
+                await edit_config(world, random)
+                if random.random() < 0.25:
+                    await kill_agent(world, random)
+                await asyncio.sleep(seconds)
+            world.note("the admission goes on")
 
 
 async def _label_node(world, random, seconds):
@@ -266,5 +296,6 @@ FAULTS = [
     *(edit_config, edit_config, edit_config, break_config),
     *(change_mig, change_mig, swap_driver),
 ]
-LONG_FAULTS = [reboot, repartition]
+STALLS = [stall_before_allocate, stall_after_allocate]
+LONG_FAULTS = [reboot, repartition, *STALLS]
 LONE_FAULTS = [*[edit_config] * 5, call_repartition_off]

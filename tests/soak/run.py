@@ -16,7 +16,7 @@ from tests.soak import invariants
 from tests.soak.churn import Churn
 from tests.soak.claims import Claims
 from tests.soak.disk import small_disk
-from tests.soak.faults import FAULTS, LONE_FAULTS, LONG_FAULTS, fill_disk
+from tests.soak.faults import FAULTS, LONE_FAULTS, LONG_FAULTS, STALLS, fill_disk
 from tests.soak.world import PATIENCE_SECONDS, Violation, World
 
 CONVERGENCE_SECONDS = 30
@@ -44,6 +44,8 @@ class Soak:
             await self._converge()
             for _ in range(storms):
                 await self._go_through(self._storm(seconds))
+                for fault in STALLS:
+                    await self._go_through(self._alone(fault))
                 for fault in LONE_FAULTS[:1] if self._world.is_short else LONE_FAULTS:
                     await self._converge(then=self._take_everything)
                     await self._go_through(self._alone(fault))
@@ -63,7 +65,7 @@ class Soak:
         self._churn.end_pods()
 
     async def _alone(self, fault):
-        """On a full node. In a storm, the next kill would mend what an agent gets wrong here."""
+        """In a storm, the next kill would mend what an agent gets wrong here."""
         await fault(self._world, Random(self._random.random()))
         await self._converge()
         await asyncio.sleep(1)  # For the churn to take whatever is offered too soon.

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpulet.agent.holders import Holders
 from gpulet.agent.journal import Journal
+from gpulet.agent.late_holders import late_holders
 from gpulet.agent.mps_watch import hand_over, mps_problems
 from gpulet.agent.provisioner import Provision, Provisioner, Situation, cannot_write
 from gpulet.agent.runtime_setup import read_runtime
@@ -18,6 +19,7 @@ from gpulet.kubelet.service import Listeners
 from gpulet.model.offers import Loan, Offer, Terms
 from gpulet.policy.delivery import plan_mps
 from gpulet.policy.holdings import (
+    Held,
     OpenableNodes,
     corrected,
     locate,
@@ -26,7 +28,7 @@ from gpulet.policy.holdings import (
     reshaped_gpus,
     untraceable,
 )
-from gpulet.policy.withholding import MPS_UNCHECKED, Obstacles, withhold
+from gpulet.policy.withholding import MPS_UNCHECKED, Obstacles, unchanged_devices, withhold
 from gpulet.store.terms import load_terms, save_terms
 from gpulet.system.memo import Memo
 from gpulet.system.tasks import Alarm, off_loop
@@ -49,7 +51,9 @@ class Offering:
     ) -> None:
         self.snapshot = Snapshot(situation, Provision())
         self.holders = Holders(sockets, on_change=self._on_holdings)
-        self.plugins = Plugins(sockets, Listeners(on_allocate, on_grant=self.holders.expect))
+        listeners = Listeners(on_allocate, self.holders.expect, self.late_holders)
+        self.plugins = Plugins(sockets, listeners)
+        self._plugin_dir = sockets.registration.parent
         self._faults, self._on_publish = faults, on_publish
         self._state_dir = situation.settings.state_path
         self._provisioner = Provisioner(self._state_dir)
@@ -62,6 +66,7 @@ class Offering:
         self._wanted: Situation | None = None
         self._changed, self._replanned = Alarm(), Alarm()
         self._changing: set[str] = set()
+        self._unchanged: set[str] = set()
         self._mps: dict[str, str | None] = {}
         self.loan = Loan()
         self._openable: OpenableNodes | None = None
@@ -84,6 +89,13 @@ class Offering:
     def freeze(self) -> None:
         """Keeps the offers as they are, whatever the jobs that are being cancelled report."""
         self.is_frozen = True
+
+    def late_holders(self) -> list[Held]:
+        """Holders under an earlier name or ID that the snapshot lacks. It soon has them."""
+        held = late_holders(self._plugin_dir, self.holders.grants, self.snapshot, self._ledger)
+        if held:
+            self.holders.expect_change()
+        return held
 
     def follow(self, situation: Situation) -> None:
         self._journal.inventory(situation.inventory)
@@ -150,6 +162,7 @@ class Offering:
             faults=self._faults(),
             outdated=self._outdated(held, plan.offers, self._ledger, plan.dra),
             changing=frozenset(self._changing),
+            unchanged=self._unchanged,
             mps=self._mps,
             loan=self.loan,
             unstored=dict.fromkeys(
@@ -203,6 +216,7 @@ class Offering:
         self.snapshot = dataclasses.replace(self.snapshot, situation=situation, provision=provision)
         self._changing |= reshaped
         if is_new:
+            self._unchanged = unchanged_devices(earlier.offers, provision.plan.offers)
             self._replanned.ring()
         self._journal.plan(provision.plan, situation.settings.notes, provision.problem)
         self.publish()

@@ -1,8 +1,9 @@
 """The device plugin's methods for one resource, answered from memory."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import grpc
@@ -11,11 +12,14 @@ from gpulet.kubelet import rpc
 from gpulet.kubelet.api import device_plugin_pb2 as api
 from gpulet.model.edits import ContainerEdits
 from gpulet.model.offers import Holding, Offer
-from gpulet.policy.allocation import Allocator, Refusal
+from gpulet.policy.allocation import Allocator, Refusal, Withheld
+from gpulet.policy.holdings import Held
 
 log = logging.getLogger(__name__)
 
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+# A refusal fails the pod for good, but the kubelet admits no other pod while Allocate waits.
+WITHHELD_WAIT_SECONDS, WITHHELD_CHECK_SECONDS = 5, 0.05
 
 OnAllocate = Callable[[str, float, bool], None]
 """Is told the resource, the seconds taken, and whether the request was granted."""
@@ -26,6 +30,8 @@ class Listeners:
     on_allocate: OnAllocate
     on_grant: Callable[[Holding], None]
     """Is told one of the IDs that a container was given."""
+    late_holders: Callable[[], Sequence[Held]] = tuple
+    """Is asked before each grant for holders that the offer does not reflect yet."""
 
 
 class Tables:
@@ -52,6 +58,7 @@ class PluginService:
 
     def __init__(self, offer: Offer, on_listing: Callable[[], None], listeners: Listeners) -> None:
         self._on_allocate, self._on_grant = listeners.on_allocate, listeners.on_grant
+        self._late_holders = listeners.late_holders
         self._tables = Tables(offer)
         self._on_listing = on_listing
         self.repeats = 0
@@ -111,23 +118,34 @@ class PluginService:
     async def _allocate(
         self, request: api.AllocateRequest, context: rpc.Context
     ) -> api.AllocateResponse:
-        started, tables = time.perf_counter(), self._tables
+        started, resource = time.perf_counter(), self.offer.resource
         response = api.AllocateResponse()
         for container in request.container_requests:
             try:
-                edits = tables.allocator.grant(container.devices_ids)
+                edits = await self._grant(container.devices_ids)
             except Refusal as refusal:
                 log.warning("refused an allocation: %s", refusal)
-                self._on_allocate(tables.offer.resource, time.perf_counter() - started, False)
+                self._on_allocate(resource, time.perf_counter() - started, False)
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(refusal))
             reply = response.container_responses.add()
             if container.devices_ids:
-                reply.MergeFromString(tables.common_reply)
+                reply.MergeFromString(self._tables.common_reply)
                 _render(edits, reply)
             for device_id in container.devices_ids[:1]:
-                self._on_grant(Holding(tables.offer.resource, device_id))
-        self._on_allocate(tables.offer.resource, time.perf_counter() - started, True)
+                self._on_grant(Holding(resource, device_id))
+        self._on_allocate(resource, time.perf_counter() - started, True)
         return response
+
+    async def _grant(self, device_ids: Sequence[str]) -> ContainerEdits:
+        """A device may have been withheld since the kubelet chose it, often only for a moment."""
+        deadline = time.monotonic() + WITHHELD_WAIT_SECONDS
+        while True:
+            try:
+                return self._tables.allocator.grant(device_ids, self._late_holders())
+            except Withheld:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(WITHHELD_CHECK_SECONDS)
 
 
 def _render(edits: ContainerEdits, reply: api.ContainerAllocateResponse) -> None:

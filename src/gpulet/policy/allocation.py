@@ -7,10 +7,12 @@ from gpulet.model.edits import ContainerEdits
 from gpulet.model.offers import Device, Offer, Shares
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.delivery import CDI_VENDOR, request_mount
+from gpulet.policy.holdings import Held
 from gpulet.policy.mps_mixes import choice_variable
 from gpulet.policy.placement import Placer
 from gpulet.policy.replicas import ReplicaPicker
 from gpulet.policy.resources import WHOLE_PLATFORMS, cdi_name
+from gpulet.policy.withholding import held_reason
 
 PIPE_DIRECTORY = "CUDA_MPS_PIPE_DIRECTORY"
 # A process that finds no daemon in its pipe folder goes to the GPUs directly.
@@ -19,6 +21,10 @@ WITHOUT_MPS = ContainerEdits(env={PIPE_DIRECTORY: "/nonexistent"})
 
 class Refusal(Exception):
     """A request that cannot be granted. The pod's owner reads the message."""
+
+
+class Withheld(Refusal):
+    """A request for a device that is out of service now, and may return."""
 
 
 def _reply_name(device: Device, by_index: bool) -> str:
@@ -35,6 +41,9 @@ class Allocator:
         self._positions = {
             name: at for at, device in enumerate(offer.devices) for name in offer.ids_of(device)
         }
+        self._withheld_ids = {
+            name for device in offer.devices if device.withheld for name in offer.ids_of(device)
+        }
         self._chooser = (
             Placer(offer.link_scores)
             if offer.link_scores
@@ -44,6 +53,9 @@ class Allocator:
     def prefer(self, available: Iterable[str], required: Sequence[str], size: int) -> list[str]:
         """Never fails: an error here would fail the pod, while a poor answer is harmless."""
         known = self._positions
+        if self._withheld_ids:
+            # The kubelet may have looked at its list just before these were marked unhealthy.
+            available = [name for name in available if name not in self._withheld_ids]
         fixed = list(dict.fromkeys(required))
         ours = [name for name in fixed if name in known]
         size -= len(fixed) - len(ours)
@@ -53,8 +65,11 @@ class Allocator:
         chosen = self._chooser.choose(free, [known[name] for name in ours], size)
         return list(dict.fromkeys(fixed + [self._offer.devices[at].id for at in chosen]))
 
-    def grant(self, device_ids: Sequence[str]) -> ContainerEdits:
-        """What these devices need on top of what every container of the offer gets."""
+    def grant(self, device_ids: Sequence[str], outdated: Sequence[Held] = ()) -> ContainerEdits:
+        """What these devices need on top of what every container of the offer gets.
+
+        `outdated` are holdings that the offer may not know of, under IDs that it does not have.
+        """
         offer, delivery = self._offer, self._offer.delivery
         try:
             counts = collections.Counter(map(self._positions.__getitem__, set(device_ids)))
@@ -68,6 +83,12 @@ class Allocator:
                 f"{offer.resource} is shared, and this node gives a container only one share "
                 f"(failRequestsGreaterThanOne); ask for 1, not {counts.total()}"
             )
+        for device in devices:
+            if reason := device.withheld or held_reason(device, outdated):
+                raise Withheld(
+                    f"{offer.resource}: device {device.index} went out of service while this pod "
+                    f"was being admitted ({reason}); create the pod again"
+                )
 
         nodes = dict.fromkeys(node for device in devices for node in device.nodes)
         names = [_reply_name(device, delivery.name_by_index) for device in devices]

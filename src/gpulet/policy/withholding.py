@@ -23,6 +23,8 @@ class Obstacles:
     outdated: Sequence[Held] = ()
     changing: Collection[str] = ()
     """GPUs that were just withdrawn under another name, whose holders are not known yet."""
+    unchanged: Collection[str] = ()
+    """The UUIDs of devices on those GPUs that kept their name and terms. They stay healthy."""
     mps: Mapping[str, str | None] = field(default_factory=dict)
     """By the UUID of a device."""
     loan: Loan = field(default_factory=Loan)
@@ -48,6 +50,12 @@ def withhold(offers: tuple[Offer, ...], obstacles: Obstacles) -> tuple[Offer, ..
     )
 
 
+def unchanged_devices(before: Sequence[Offer], after: Sequence[Offer]) -> set[str]:
+    """The UUIDs of the devices that are offered under the same name, ID and terms as before."""
+    earlier = {offer.terms_of(device) for offer in before for device in offer.devices}
+    return {d.uuid for offer in after for d in offer.devices if offer.terms_of(d) in earlier}
+
+
 def dra_reason(gpu_uuid: str, uuid: str, obstacles: Obstacles) -> str | None:
     """Why no claim may be given this GPU or MIG device."""
     return obstacles.fault(gpu_uuid, uuid) or plugin_hold(gpu_uuid, obstacles)
@@ -61,6 +69,12 @@ def plugin_hold(gpu_uuid: str, obstacles: Obstacles) -> str | None:
     return CHANGING if gpu_uuid in obstacles.changing else None
 
 
+def held_reason(device: Device, outdated: Sequence[Held]) -> str | None:
+    """Which pod or claim has the device under a name or ID that the kubelet cannot count."""
+    overlapping = (held for held in outdated if held.overlaps(device.gpu_uuid, device.uuid))
+    return next(map(_still_held, overlapping), None)
+
+
 def _still_held(held: Held) -> str:
     return f"{held.holder} still holds it as {held.holding.resource} ({held.holding.device_id})"
 
@@ -70,11 +84,10 @@ def _reason(device: Device, obstacles: Obstacles) -> str | None:
         device.uuid
     ):
         return reason
-    for held in obstacles.outdated:
-        if held.overlaps(device.gpu_uuid, device.uuid):
-            return _still_held(held)
+    if reason := held_reason(device, obstacles.outdated):
+        return reason
     if obstacles.loan.is_unknown or device.gpu_uuid in obstacles.loan.gpus:
         return ON_LOAN
-    if device.gpu_uuid in obstacles.changing:
+    if device.gpu_uuid in obstacles.changing and device.uuid not in obstacles.unchanged:
         return CHANGING
     return obstacles.mps.get(device.uuid, MPS_UNCHECKED) if device.is_mps else None

@@ -249,6 +249,8 @@ class Driver:
             allocation = await read_allocation(self._api, claim, self._pool)
             if allocation is None:
                 raise GpuletError("the claim is gone, or was allocated no GPU of this node")
+            if self._offering.late_holders():
+                await self._offering.holders.refresh()  # The preparer refuses a GPU that they hold.
             grants, is_granted = await self._preparer.prepare(allocation), True
             return grants
         except Conflict:

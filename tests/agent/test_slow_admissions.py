@@ -1,0 +1,85 @@
+"""The kubelet may stall at any point of an admission, and the agent goes on meanwhile."""
+
+import asyncio
+import signal
+
+import pytest
+
+from gpulet.agent.control import GpuCommand, send_command
+from gpulet.kubelet.rpc import CallFailed
+from gpulet.kubelet.stand_in import Unschedulable
+from gpulet.model.health import Action
+from tests.soak.kubelet import CheckpointingKubelet, Stall
+from tests.support import (
+    eventually,
+    healthy,
+    node_paths,
+    serving_config,
+    shared,
+    swap_kubelet,
+    write_config,
+)
+
+HALF = "nvidia.com/half"
+HALVES = shared(2, rename="half")
+NO_VALIDATION = "--validation-enabled=false"
+
+
+@pytest.fixture
+async def kubelet(rig):
+    return await swap_kubelet(rig, CheckpointingKubelet)
+
+
+async def command(rig, action, gpu):
+    await asyncio.to_thread(send_command, rig.state_dir, GpuCommand(action, gpu))
+
+
+async def start_admission(kubelet, is_stalled, count=1):
+    admission = asyncio.create_task(kubelet.admit("slow", count))
+    await is_stalled.wait()
+    return admission
+
+
+async def test_a_gpu_that_went_out_of_service_after_the_kubelet_chose_it_is_refused(rig, kubelet):
+    await serving_config(rig, "t4x4", "", {"gpu": 4})
+    with kubelet.stalling(Stall.BEFORE_ALLOCATE) as is_stalled:
+        admission = await start_admission(kubelet, is_stalled)
+        await command(rig, Action.DISABLE, kubelet.last_asked[0])
+        await healthy(rig, 3)
+    with pytest.raises(CallFailed, match=r"went out of service .*disabled"):
+        await admission
+
+
+async def test_allocate_waits_for_a_gpu_that_is_out_of_service_for_a_moment(rig, kubelet):
+    await serving_config(rig, "t4x4", "", {"gpu": 4})
+    with kubelet.stalling(Stall.BEFORE_ALLOCATE) as is_stalled:
+        admission = await start_admission(kubelet, is_stalled)
+        (gpu,) = kubelet.last_asked
+        await command(rig, Action.DISABLE, gpu)
+        await healthy(rig, 3)
+    await eventually(lambda: kubelet.asked_at)
+    await rig.status()  # The agent has had its turn.
+    assert not admission.done()
+    await command(rig, Action.ENABLE, gpu)
+    assert (await admission).device_ids == [gpu]
+
+
+async def test_a_new_agent_does_not_grant_what_the_last_one_did_under_another_name(rig, kubelet):
+    agent = await serving_config(rig, "t4x4", "", {"gpu": 4}, NO_VALIDATION)
+    with kubelet.stalling(Stall.AFTER_ALLOCATE) as is_stalled:
+        admission = await start_admission(kubelet, is_stalled, count=4)
+        agent.kill()
+        await serving_config(rig, "t4x4", HALVES, {"half": 8}, NO_VALIDATION)
+    assert "/dev/nvidia0" in node_paths((await admission).reply)
+    with pytest.raises((CallFailed, Unschedulable), match=r"still holds it|Insufficient"):
+        await kubelet.admit("next", 1, HALF)
+
+
+async def test_an_edit_marks_no_device_unhealthy_that_it_leaves_as_it_was(rig, kubelet):
+    small, mixed = "nvidia.com/mig-1g.5gb", {"flags": {"migStrategy": "mixed"}}
+    agent = await serving_config(rig, "a100-mig", mixed, {"mig-1g.5gb": 9})
+    renamed = {"resources": {"mig": [{"pattern": "3g.20gb", "name": "large"}]}}
+    write_config(rig.folder / "config.yaml", mixed | renamed)
+    agent.send_signal(signal.SIGHUP)
+    await healthy(rig, 1, "nvidia.com/large")
+    assert small not in {resource for resource, _ in kubelet.unhealthy}
