@@ -142,3 +142,20 @@ def test_with_no_usable_copy_a_bad_file_ends_the_agent(tmp_path, copy):
     write_config(tmp_path / "state" / CONFIG_FILE, copy if copy == "{" else json.dumps(copy))
     with pytest.raises(InputError, match="did you mean sharing"):
         source_of(tmp_path, config_file=write_config(tmp_path / "config", TYPO))
+
+
+@pytest.mark.parametrize("flag", ["--config-file={}/default", "--config-file-srcdir={}"])
+async def test_a_new_agent_refuses_a_valid_file_that_its_gpus_cannot_follow(rig, flag):
+    path, flag = rig.folder / "map/default", flag.format(rig.folder / "map")
+    write_config(path, shared(2))
+    await stop(rig, await serving(rig, "t4x4", 8, flag))
+    write_config(path, shared(49, "mps"))
+    await serving(rig, "t4x4", 8, flag)
+    assert "48 MPS replicas" in (await rig.status()).config.problem
+
+
+async def test_a_bad_file_that_the_config_names_makes_it_stale_too(rig):
+    path = write_config(rig.folder / "counters.csv", "DCGM_FI_DEV_HEAT, gauge, Heat")
+    await serving(rig, "t4x4", 4, f"--collectors={path}")
+    status = await status_when(rig, lambda status: status.config.refused_files)
+    assert status.ready and path in status.config.refused_files[0]

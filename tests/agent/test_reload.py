@@ -235,3 +235,17 @@ async def test_a_grant_that_the_kubelet_is_slow_to_record_still_keeps_its_gpu(ri
     rig.agents[0].send_signal(signal.SIGHUP)
     await kubelet.until(lambda: kubelet.healthy(HALF))
     assert len(kubelet.healthy(HALF)) == 6 or time.monotonic() > given_up_at
+
+
+async def test_deleted_terms_are_written_again(rig):
+    await serving_config(rig, "a100-mig", {"flags": {"migStrategy": "mixed"}}, {"gpu": 2})
+    terms = await eventually(lambda: load_terms(rig.state_dir))
+    (rig.state_dir / "terms.json").unlink()
+    assert await eventually(lambda: load_terms(rig.state_dir)) == terms
+
+
+async def test_an_unreadable_checkpoint_is_reported_and_costs_no_gpu(rig):
+    rig.kubelet.socket.with_name("kubelet_internal_checkpoint").write_text("{")
+    await serving(rig, "t4x4", 4)
+    status = await rig.status()
+    assert "kubelet_internal_checkpoint" in str(status.problems) and not status.is_well

@@ -119,3 +119,19 @@ async def test_a_claim_whose_mig_device_has_vanished_keeps_its_gpu(node, rig, ap
     assert "is not free" in (await node.prepare(whole))[0].error
     await node.unprepare(claim)
     assert not (await node.prepare(whole))[0].error
+
+
+@pytest.mark.parametrize("devices", ["all", []], ids=["still for DRA", "no longer"])
+async def test_a_lost_checkpoint_orphans_no_mig_device(node, rig, devices):
+    agent, checkpoint = await node.serve("h100x8"), rig.state_dir / "claims.json"
+    claim = await node.claim("job", LARGE)
+    checkpoint.unlink()
+    await eventually(checkpoint.exists)
+    agent.kill()
+    agent.wait()
+    checkpoint.unlink()
+    node.start_agent("h100x8", devices)
+    await node.register()
+    assert instances(rig) == ["3g.40gb"]
+    await node.unprepare(claim)
+    await eventually(lambda: instances(rig) is None)

@@ -23,6 +23,7 @@ from gpulet.agent.provisioner import Situation
 from gpulet.agent.release import Release
 from gpulet.agent.repair import Repairer
 from gpulet.agent.snapshot import Snapshot
+from gpulet.agent.state_folder import keep_state_folder
 from gpulet.agent.validation import Validator
 from gpulet.config.resolve import Given
 from gpulet.config.settings import Settings
@@ -47,6 +48,7 @@ class Agent:
             vet=self._vet,
             on_change=self._on_config,
             on_refusal=lambda message: self._report.record(Event("InvalidConfig", message)),
+            file_problems=lambda: (self._mig.problem, self._exporter.problem),
         )
         settings = self._config.settings
         state_dir = settings.state_path
@@ -122,6 +124,7 @@ class Agent:
             "passthrough": self._passthrough.run,
             "the hardware monitor": self._follow_hardware,
             "the config watch": lambda: self._config.run(has_cluster=client is not None),
+            "the state folder": lambda: keep_state_folder(self._config.settings),
             "provisioning": self._offering.keep_provisioned,
             "letting go of the driver": self._release.run,
             "the pod watch": self._offering.holders.run,
@@ -172,6 +175,7 @@ class Agent:
             client.problem if client else None,
             now.inventory.blindness,
             self._health.problem,
+            self._offering.holders.problem,
             self._exporter.problem,
             self._containers.problem,
             *self._dra.problems,
@@ -214,6 +218,8 @@ class Agent:
                 self._inventory = observation.inventory
                 self._release.observe(observation.inventory)
                 self._health.observe(observation)
+                if observation.inventory.gpus:
+                    await self._config.on_gpus()
                 self._offer()
 
     def _forget_hardware(self) -> None:
@@ -221,7 +227,7 @@ class Agent:
         self._offer()
 
     def _offer(self) -> None:
-        if self._inventory and self._config.status.loaded and self._mig.is_ready(self._inventory):
+        if self._inventory and self._config.is_usable and self._mig.is_ready(self._inventory):
             inventory = self._release.masked(self._inventory)
             situation = Situation(self._monitor.machine, inventory, self._config.settings)
             self._offering.follow(situation)
@@ -234,7 +240,7 @@ class Agent:
         return faults
 
     def _vet(self, settings: Settings) -> None:
-        if errors := build_plan(self._snapshot().inventory, settings).errors:
+        if errors := build_plan(self._inventory or Inventory(), settings).errors:
             raise InputError(errors[0])
 
     def _on_config(self) -> None:

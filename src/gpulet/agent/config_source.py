@@ -66,7 +66,7 @@ class ConfigSource:
         self._last_good = KeptRecord[LastGood](state_dir / CONFIG_FILE, None)
         self._copies = (load_last_good(state_dir / CONFIG_FILE) or LastGood(1)).copies
         self._choice = KeptRecord[Choice](state_dir / config_choice.FILE, None)
-        self._sees_gpus = False
+        self._sees_gpus = self._is_vetting = False
         self._label: str | None = None
         self._revision: object = None
         self._told_at: dict[str, float] = {}
@@ -83,6 +83,11 @@ class ConfigSource:
                 raise  # With nothing to fall back on, the agent ends before it has begun.
             self._refuse(str(error), stored)
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether GPUs may be offered by `settings`."""
+        return self.status.loaded and not self._is_vetting
+
     def on_node(self, node: NodeView) -> None:
         self._label = node.labels.get(self._base.node_label) or None
         self._node_seen.set()
@@ -96,15 +101,19 @@ class ConfigSource:
         if len(self._copies) < 2 or not self.status.loaded:
             return
         settings, older = self.settings, self._copies[1:]
+        self._is_vetting = True
         try:
             await off_loop(lambda: self._vet(settings))
         except InputError as error:
             stored = await off_loop(lambda: self._first_usable(older))
             if stored and self.settings is settings:
                 self._refuse(self.status.problem or str(error), stored)
-                self._on_change()
         else:
             self._store(self._copies[0])
+        finally:
+            self._is_vetting = False
+        if self.settings is not settings:
+            self._on_change()
 
     def reload(self) -> None:
         self._revision = None

@@ -1,7 +1,5 @@
 """Decides when the DRA driver runs. Until it does, none of its code is even imported."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpulet.agent.offering import Offering
@@ -11,7 +9,7 @@ from gpulet.model.cluster import NodeView
 from gpulet.model.status import DeviceStatus, ResourceStatus
 from gpulet.policy.deploy_labels import is_opted_out
 from gpulet.policy.mps_mixes import ClaimConfigs
-from gpulet.store import CLAIMS_FILE
+from gpulet.store import has_claims
 from gpulet.system.tasks import Alarm
 
 if TYPE_CHECKING:
@@ -24,7 +22,8 @@ class DraSwitch:
         self._offering, self._alarm = offering, Alarm()
         self._driver: Driver | None = None
         self._is_opted_out = self._is_handed_over = False
-        if os.path.lexists(Path(offering.snapshot.settings.state_dir, CLAIMS_FILE)):
+        settings = offering.snapshot.settings
+        if has_claims(settings.state_path, settings.cdi_spec_dir):
             self._start()  # At once, before the device plugin can offer what a claim has.
 
     @property

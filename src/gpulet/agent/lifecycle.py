@@ -50,7 +50,7 @@ async def run_agent(given: Given) -> None:
 
 class _Process:
     def __init__(self, given: Given) -> None:
-        self._given, self._settings = given, given.alone()
+        self._given, self._settings = given, given.without_files()
         self._state_dir = self._settings.state_path
         self._stop = asyncio.Event()
         self._agent: Agent | None = None

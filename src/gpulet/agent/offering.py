@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gpulet.agent.holders import Holders
 from gpulet.agent.journal import Journal
 from gpulet.agent.late_holders import late_holders
+from gpulet.agent.kept_record import KeptRecord, write_off_loop
 from gpulet.agent.mps_watch import hand_over, mps_problems
 from gpulet.agent.provisioner import Provision, Provisioner, Situation, cannot_write
 from gpulet.agent.runtime_setup import read_runtime
@@ -29,9 +30,10 @@ from gpulet.policy.holdings import (
     untraceable,
 )
 from gpulet.policy.withholding import MPS_UNCHECKED, Obstacles, unchanged_devices, withhold
-from gpulet.store.terms import load_terms, save_terms
+from gpulet.store.terms import FILE as TERMS_FILE
+from gpulet.store.terms import Ledger, load_terms
 from gpulet.system.memo import Memo
-from gpulet.system.tasks import Alarm, off_loop
+from gpulet.system.tasks import Alarm
 
 MPS_CHECK_SECONDS = 5
 RUNTIME_CHECK_SECONDS = 10
@@ -58,6 +60,8 @@ class Offering:
         self._state_dir = situation.settings.state_path
         self._provisioner = Provisioner(self._state_dir)
         self._ledger = self._saved_ledger = load_terms(self._state_dir)
+        stored = Ledger(1, self._ledger) if self._ledger else None
+        self._terms_file = KeptRecord(self._state_dir / TERMS_FILE, stored)
         self._unsaved_because = "its terms are not stored yet"
         # Thousands of replicas may be held, and most changes are not to those.
         self._locate, self._outdated = Memo(locate), Memo(outdated)
@@ -123,11 +127,12 @@ class Offering:
             self.publish()
 
     async def keep_provisioned(self) -> None:
-        await self.holders.refresh()
-        while True:
-            await self._changed.sleep(None)
-            if self._wanted:
-                await self._provide(self._wanted)
+        async with self._terms_file.kept():
+            await self.holders.refresh()
+            while True:
+                await self._changed.sleep(None)
+                if self._wanted:
+                    await self._provide(self._wanted)
 
     async def watch_mps(self) -> None:
         handed_over = None
@@ -141,7 +146,7 @@ class Offering:
                 continue  # So would one that lacks the daemons of claims.
             plan = plan_mps(now.provision.plan.offers, now.settings, self._busy_gpus())
             plan = replace(plan, daemons=plan.daemons + self.loan.daemons)
-            if plan != handed_over or is_down:
+            if plan != handed_over or plan.daemons:  # That also restores a deleted file.
                 await hand_over(now.situation, handed_over := plan)
             if (problems := await mps_problems(now.situation, plan)) != self._mps:
                 self._mps = problems
@@ -189,7 +194,7 @@ class Offering:
     async def _save(self, ledger: tuple[Terms, ...]) -> None:
         if ledger != self._saved_ledger:
             try:
-                await off_loop(lambda: save_terms(self._state_dir, ledger))
+                await self._terms_file.save(Ledger(1, ledger))
             except OSError as error:  # The next poll tries again.
                 self._unsaved_because = cannot_write(error, self._state_dir)
             else:
@@ -208,7 +213,7 @@ class Offering:
 
     async def _provide(self, wanted: Situation) -> None:
         earlier = self.snapshot.provision.plan
-        situation, provision = await off_loop(lambda: self._provision(wanted))
+        situation, provision = await write_off_loop(lambda: self._provision(wanted))
         is_new = provision.plan != earlier
         reshaped = reshaped_gpus(earlier.offers, provision.plan.offers) if is_new else set()
         if untraceable(provision.plan.offers, self._saved_ledger):

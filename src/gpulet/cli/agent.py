@@ -14,7 +14,7 @@ from gpulet.system.sockets import check_socket_path
 
 def run(call: Namespace) -> int:
     given = given_in(call)
-    settings = given.alone()
+    settings = given.without_files()
     state_dir = settings.state_path
     check_socket_path(control_socket(state_dir), "--state-dir")
     try:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from gpulet.model.base import Value
 from gpulet.model.offers import Terms
-from gpulet.store.records import DamagedRecord, read_record, write_record
+from gpulet.store.records import DamagedRecord, read_record
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,3 @@ def load_terms(state_dir: Path) -> tuple[Terms, ...]:
         log.warning("%s; running pods are taken to hold their GPUs on today's terms", error)
         return ()
     return ledger.terms if ledger else ()
-
-
-def save_terms(state_dir: Path, terms: tuple[Terms, ...]) -> None:
-    write_record(state_dir / FILE, Ledger(1, terms))

@@ -59,7 +59,7 @@ class Driver:
         self._shown: object = None
         self._devices: tuple[DeviceStatus, ...] = ()
         self._listings: tuple[Listing, ...] = ()
-        self._ledger = Ledger(settings.state_path, self._lend)
+        self._ledger = Ledger(settings.state_path, self._lend, settings.cdi_spec_dir)
         self._preparer = Preparer(self._snapshot, self._ledger, monitor)
         self._slices = SlicePublisher(self._api, self._pool)
         self._custody = Custody(
