@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from gpulet.agent.holders import Holders
 from gpulet.agent.journal import Journal
-from gpulet.agent.late_holders import late_holders
 from gpulet.agent.kept_record import KeptRecord, write_off_loop
+from gpulet.agent.late_holders import late_holders
 from gpulet.agent.mps_watch import hand_over, mps_problems
 from gpulet.agent.provisioner import Provision, Provisioner, Situation, cannot_write
 from gpulet.agent.runtime_setup import read_runtime
