@@ -37,6 +37,9 @@ from gpulet.system.tasks import Alarm
 
 MPS_CHECK_SECONDS = 5
 RUNTIME_CHECK_SECONDS = 10
+# The checkpoint can be megabytes. A late holder needs a new plan or another plugin, so it is read
+# only from the first request after either, and for as long as an older agent may still answer.
+LATE_HOLDER_SECONDS = 60
 
 
 class Offering:
@@ -71,6 +74,8 @@ class Offering:
         self._changed, self._replanned = Alarm(), Alarm()
         self._changing: set[str] = set()
         self._unchanged: set[str] = set()
+        self._late_basis: object = None
+        self._late_until = 0.0
         self._mps: dict[str, str | None] = {}
         self.loan = Loan()
         self._openable: OpenableNodes | None = None
@@ -96,8 +101,14 @@ class Offering:
 
     def late_holders(self) -> list[Held]:
         """Holders under an earlier name or ID that the snapshot lacks. It soon has them."""
+        now, basis = time.monotonic(), (self.snapshot.provision.plan, self.plugins.registrations())
+        if basis != self._late_basis:
+            self._late_basis, self._late_until = basis, now + LATE_HOLDER_SECONDS
+        if now > self._late_until:
+            return []
         held = late_holders(self._plugin_dir, self.holders.grants, self.snapshot, self._ledger)
         if held:
+            self._late_until = now + LATE_HOLDER_SECONDS
             self.holders.expect_change()
         return held
 

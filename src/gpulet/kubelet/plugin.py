@@ -68,7 +68,7 @@ class Plugin:
     ) -> None:
         self.service = PluginService(offer, self._send_listing, listeners)
         self._alarm = Alarm()
-        self._registrations = 0
+        self.registrations = 0
         self._resource, self._kubelet, self._started_at = offer.resource, sockets, started_at
         self._own_name = self._new_socket().name
         self._endpoints: list[Endpoint] = []
@@ -84,7 +84,7 @@ class Plugin:
         capacity = sum(device.capacity for device in devices)
         healthy = sum(device.capacity for device in devices if not device.withheld)
         return ResourceStatus(
-            self._resource, capacity, healthy, self._state, self._reason, self._registrations
+            self._resource, capacity, healthy, self._state, self._reason, self.registrations
         )
 
     async def run(self) -> None:
@@ -150,7 +150,7 @@ class Plugin:
         self._endpoints.append(endpoint)
         await endpoint.open()
         await self._call_register(endpoint.socket)
-        self._registrations += 1
+        self.registrations += 1
         for earlier in self._endpoints[:-1]:
             earlier.set_mode(StreamMode.MUTED)  # Ending its stream would disconnect the new one.
 

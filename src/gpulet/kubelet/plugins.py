@@ -48,6 +48,9 @@ class Plugins:
         for plugin in self._plugins.values():
             plugin.service.repeat_listing()
 
+    def registrations(self) -> int:
+        return sum(plugin.registrations for plugin in self._plugins.values())
+
     def statuses(self) -> tuple[ResourceStatus, ...]:
         return tuple(plugin.status() for plugin in self._plugins.values())
 
