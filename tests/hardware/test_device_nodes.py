@@ -130,6 +130,14 @@ def test_the_host_s_node_is_named_only_if_it_has_the_same_number(
     assert found.host_path == f"{node.root if is_named else container}/dev/gdrdrv"
 
 
+@needs_root
+def test_the_host_s_node_is_named_when_the_driver_container_s_is_outdated(node, container):
+    (container / "dev/nvidia-uvm").unlink()
+    write_tree(container, {"dev/nvidia-uvm": Node(127, 0)})
+    write_tree(node.root, {"dev/nvidia-uvm": Node(121, 0)})
+    assert f"{node.root}/dev/nvidia-uvm" in [n.host_path for n in nodes_of(node, False).shared()]
+
+
 def test_a_host_whose_dev_cannot_be_written_leaves_the_driver_container_s_nodes(node, container):
     write_tree(node.root, {"dev": "not a folder"})
     assert nodes_of(node).shared()[0].host_path == f"{container}/dev/nvidiactl"

@@ -116,10 +116,11 @@ class DeviceNodes:
         majors = kernel.character_majors(self._machine)
         return {name.removesuffix("-frontend"): major for name, major in majors.items()}
 
-    def _existing(self, path: str) -> DeviceNode | None:
+    def _existing(self, path: str, number: int | None = None) -> DeviceNode | None:
+        """`number` is the kernel's, where it is known. Otherwise the driver's own node tells it."""
         host = self._machine.host
-        number = _number(host, path) if self._prefers_host else None
-        is_same = number is not None and number == _number(self._root, path)
+        on_host = _number(host, path) if self._prefers_host else None
+        is_same = on_host is not None and on_host == (number or _number(self._root, path))
         for root in (host,) if is_same else self.roots:
             if resolved := root.resolve(path):
                 return DeviceNode(path, root.host_path(resolved))
@@ -130,8 +131,8 @@ class DeviceNodes:
     ) -> DeviceNode | None:
         owner = module.removesuffix("-caps")
         cause = f"the {owner} module is not loaded; run `modprobe {owner}` on the host"
-        if self._repair and module in self._majors:
-            number = os.makedev(self._majors[module], minor)
+        number = os.makedev(self._majors[module], minor) if module in self._majors else None
+        if self._repair and number:
             if self._prefers_host:
                 with contextlib.suppress(OSError):  # The driver's own node serves most pods.
                     self._make(self._machine.host, path, number, mode)
@@ -139,7 +140,7 @@ class DeviceNodes:
                 self._make(self._root, path, number, mode)
             except OSError as error:
                 cause = f"{error.strerror}; run gpulet as root, with the host's /dev writable"
-        node = self._existing(path)
+        node = self._existing(path, number)
         if node is None and needed and self._repair:
             raise NodeUnavailable(f"cannot create {self._root.host_path(path)}: {cause}")
         if node and needed:
