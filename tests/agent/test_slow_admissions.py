@@ -5,10 +5,15 @@ import signal
 
 import pytest
 
+from gpulet.agent import holders as holders_module
 from gpulet.agent.control import GpuCommand, send_command
+from gpulet.agent.holders import Holders
+from gpulet.kubelet import pod_resources
+from gpulet.kubelet.plugin import KubeletSockets
 from gpulet.kubelet.rpc import CallFailed
-from gpulet.kubelet.stand_in import Unschedulable
+from gpulet.kubelet.stand_in import GPU, Unschedulable
 from gpulet.model.health import Action
+from gpulet.model.offers import Holding
 from tests.soak.kubelet import CheckpointingKubelet, Stall
 from tests.support import (
     eventually,
@@ -83,3 +88,34 @@ async def test_an_edit_marks_no_device_unhealthy_that_it_leaves_as_it_was(rig, k
     agent.send_signal(signal.SIGHUP)
     await healthy(rig, 1, "nvidia.com/large")
     assert small not in {resource for resource, _ in kubelet.unhealthy}
+
+
+@pytest.fixture
+def holders(kubelet, monkeypatch):
+    """With no patience, so that only what the kubelet says can keep it waiting."""
+    monkeypatch.setattr(holders_module, "ADMISSION_SECONDS", 0)
+    monkeypatch.setattr(holders_module, "STALL_SECONDS", 0)
+    monkeypatch.setattr(pod_resources, "DEADLINE_SECONDS", 0.05)
+    return Holders(KubeletSockets(kubelet.socket, kubelet.pod_resources_socket), lambda: None)
+
+
+async def test_a_grant_is_awaited_for_as_long_as_the_kubelet_is_frozen(rig, kubelet, holders):
+    await serving_config(rig, "t4x4", "", {"gpu": 4}, NO_VALIDATION)
+    with kubelet.stalling(Stall.AFTER_ALLOCATE) as is_stalled:
+        admission = await start_admission(kubelet, is_stalled)
+        holders.expect(Holding(GPU, kubelet.last_asked[0]))
+        settling = asyncio.create_task(holders.settle())
+        for _ in range(10):
+            await holders.refresh()
+        assert not settling.done()
+    await settling
+    assert [each.device_id for each in holders.holdings] == (await admission).device_ids
+
+
+@pytest.mark.parametrize("has_stopped", [False, True])
+async def test_a_grant_that_no_pod_came_of_is_not_awaited_for_ever(kubelet, holders, has_stopped):
+    holders.expect(Holding(GPU, "GPU-0"))
+    if has_stopped:
+        await kubelet.stop()
+    await holders.settle()
+    assert not holders.holdings

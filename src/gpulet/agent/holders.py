@@ -13,14 +13,17 @@ from gpulet.kubelet.pod_resources import list_holdings
 from gpulet.model.offers import Holding
 from gpulet.policy.holdings import Grant
 from gpulet.system.logs import Notice
+from gpulet.system.sockets import is_listening
 from gpulet.system.tasks import Alarm, off_loop
 
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 10
 EAGER_CHECK_SECONDS = 0.7
-# How long the kubelet usually takes over an admission, and how long a stalled one is waited for.
-ADMISSION_SECONDS, STALL_SECONDS = 0.3, 5
+# How long the kubelet usually takes over an admission.
+ADMISSION_SECONDS = 0.3
+# A grant has come to nothing once it is this old, and so many answers in a row have lacked it.
+STALL_SECONDS, STALL_ANSWERS = 5, 5
 
 
 class Holders:
@@ -49,7 +52,7 @@ class Holders:
         self.problem: str | None = None
         """Why there may be holders that are not known. No GPU is reset or changed meanwhile."""
         self._unrecorded: Holding | None = None
-        self._granted_at = 0.0
+        self._granted_at, self._answers_without_grant = 0.0, 0
         self.kubelet_answers = False
         self.eager = False
         """Set while a GPU waits for a pod to go."""
@@ -60,6 +63,7 @@ class Holders:
     def expect(self, granted: Holding) -> None:
         """The kubelet records each grant before it asks for the next, so only the last counts."""
         self._unrecorded, self._granted_at = granted, time.monotonic()
+        self._answers_without_grant = 0
 
     def set_eager(self, eager: bool) -> None:
         if eager and not self.eager:
@@ -82,9 +86,9 @@ class Holders:
     async def settle(self) -> None:
         """After devices were withdrawn: learns of the admission that was under way just then."""
         await asyncio.sleep(ADMISSION_SECONDS)
-        awaited, deadline = self._unrecorded, self._granted_at + STALL_SECONDS
+        awaited = self._unrecorded
         while True:
-            is_last_look = self._unrecorded is not awaited or time.monotonic() > deadline
+            is_last_look = self._unrecorded is not awaited
             await self.refresh()
             if is_last_look or self._unrecorded is None:
                 return
@@ -94,6 +98,7 @@ class Holders:
         """The checkpoint covers what the list leaves out: init containers, and every pod while
         the kubelet is starting."""
         async with self._reading:
+            awaited = self._unrecorded
             answer = await list_holdings(self._sockets.pod_resources)
             self.kubelet_answers = answer is not None
             # A kubelet that is slow or away has not said that its pods are gone.
@@ -103,8 +108,8 @@ class Holders:
             running = self._running_pods() if self.kubelet_answers else ()
             known = await off_loop(lambda: _combine(listed, self._recorded, running))
             self.listed, self.grants = known
-            if (awaited := self._unrecorded) and any(_is_same(awaited, h) for h in self.listed):
-                self._unrecorded = None
+            if awaited and awaited is self._unrecorded:
+                self._look_for_grant(awaited)
             self._merge()
         self._on_change()
 
@@ -115,6 +120,17 @@ class Holders:
         except UnreadableCheckpoint as error:
             return f"{error}; check the file, which the kubelet replaces at its next allocation"
         return None
+
+    def _look_for_grant(self, granted: Holding) -> None:
+        """Time alone proves nothing: a frozen kubelet records the grant whenever it goes on."""
+        if not self.kubelet_answers and is_listening(self._sockets.pod_resources):
+            self._answers_without_grant = 0
+            return
+        self._answers_without_grant += 1
+        is_old = time.monotonic() >= self._granted_at + STALL_SECONDS
+        has_failed = is_old and self._answers_without_grant >= STALL_ANSWERS
+        if has_failed or any(_is_same(granted, each) for each in self.listed):
+            self._unrecorded = None
 
     def _merge(self) -> None:
         known = {(each.namespace, each.claim, each.device_id) for each in self.listed if each.claim}
