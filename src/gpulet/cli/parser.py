@@ -148,6 +148,8 @@ def build_parser() -> Parser:
     _add_gpu(commands.group("gpu", "Take a GPU out of service, or put it back."))
     add_mig_commands(commands.group("mig", "Give the GPUs a MIG layout by hand."), NODE_SETTINGS)
     add_cdi_commands(commands.group("cdi", "Describe the GPUs to Docker, Podman and others."))
+    summary = "In a container, run a CUDA kernel on its GPU and check the result."
+    commands.add("validate", "validate:run", summary, ())
     commands.add("demo", "demo:run", "Tour the agent on a simulated node.", ())
     snapshot = commands.add(
         "snapshot", "snapshot:run", "Record this node as a profile.", NODE_SETTINGS, json=True
