@@ -17,15 +17,15 @@ SOURCE = Path(__file__).with_name("stub_nvml.c")
 SWITCH = -1
 
 
-def install_stub(profile: Profile, root: Path) -> None:
-    """For whole GPUs, with nothing left out of their profiles."""
+def install_stub(profile: Profile, root: Path, more_functions: str = "") -> None:
+    """For whole GPUs, with nothing left out of their profiles. `more_functions` is C source."""
     if not shutil.which("cc"):
         raise GpuletError("the stub NVML library needs a C compiler; install one as `cc`")
     driver = profile.driver
     write_tree(root, node_tree(NodeState(1, profile, driver, driver.version), platform.machine()))
     (root / "node.h").write_text(
         f"#define DRIVER {_in_c(driver.version)}\n#define CUDA {driver.cuda_number}\n"
-        f"static Gpu GPUS[] = {_in_c(list(map(_row, profile.gpus)))};\n"
+        f"static Gpu GPUS[] = {_in_c(list(map(_row, profile.gpus)))};\n{more_functions}"
     )
     library = next(root.glob(f"usr/lib/*/{NVML}")).resolve()
     flags = ["-O2", "-shared", "-fPIC", f"-Wl,-soname,{NVML}", f"-I{root}"]
