@@ -23,8 +23,12 @@ EVIDENCE = REPORT["evidence"]
 
 
 @pytest.fixture(scope="session")
-def host():
-    host = Host(Path(os.environ["GPU_TEST_SCRATCH"]))
+def host(request):
+    try:
+        host = Host(Path(os.environ["GPU_TEST_SCRATCH"]))
+    except (Exception, pytest.fail.Exception):
+        request.session.shouldstop = "every other case would fail in the same way"
+        raise
     REPORT["machine"] |= {"driverRoot": host.driver_root or "found by the agent"}
     EVIDENCE["nvidiaSmi"] = without_private_lines(host.first_query).splitlines()
     return host
