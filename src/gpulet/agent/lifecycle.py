@@ -38,11 +38,10 @@ STOP_HANDOVER_SECONDS = 10
 BOOT_SECONDS = 90
 
 
-async def run_agent(given: Given) -> None:
+def run_agent(given: Given) -> None:
     """Until SIGTERM or SIGINT."""
-    log.info("gpulet %s is starting", __version__)
     try:
-        await _Process(given).run()
+        asyncio.run(_Process(given).run())
     except ExceptionGroup as errors:
         # Not `except*`: before Python 3.11.4, it wraps what is raised in a new group.
         raise _first(errors) from None
@@ -68,6 +67,7 @@ class _Process:
         async with running(jobs), asyncio.TaskGroup() as group:
             while lock := await self._become_active():
                 self._agent, released = Agent(self._given), asyncio.Event()
+                log.info("gpulet %s is starting", __version__)
                 group.create_task(self._run_agent(self._agent, lock, released))
                 await released.wait()
 

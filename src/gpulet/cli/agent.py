@@ -7,6 +7,7 @@ from gpulet.errors import InputError
 from gpulet.hardware.machine import real_host
 from gpulet.system.cpu_weight import raise_cpu_weight
 from gpulet.system.files import make_folder
+from gpulet.system.imports import load
 from gpulet.system.logs import log_to_stderr
 from gpulet.system.selinux import close_to_containers
 from gpulet.system.sockets import check_socket_path
@@ -28,12 +29,7 @@ def run(call: Namespace) -> int:
         ) from error
     log_to_stderr()
     close_to_containers(state_dir, like=real_host(settings).seen(str(state_dir.parent)))
-    if settings.pod_uid:  # First, because on a busy node the imports below would take many seconds.
+    if settings.pod_uid:  # First, because on a busy node the agent's imports take many seconds.
         raise_cpu_weight(settings.pod_uid, settings.host_root)
-
-    import asyncio
-
-    from gpulet.agent.lifecycle import run_agent
-
-    asyncio.run(run_agent(given))
+    load("gpulet.agent.lifecycle:run_agent")(given)
     return 0

@@ -1,13 +1,11 @@
 """Parses the command line and turns errors into messages and exit statuses."""
 
-import gc
 import os
-import pkgutil
 import sys
-from typing import Any
 
 from gpulet.cli.parser import build_parser, go_style
 from gpulet.errors import GpuletError
+from gpulet.system.imports import load
 
 INTERRUPTED = 130
 PIPE_CLOSED = 141
@@ -16,7 +14,7 @@ PIPE_CLOSED = 141
 def main() -> int:
     try:
         call = build_parser().parse_args(go_style(sys.argv[1:]))
-        status: int = _load(call.handler)(call)
+        status: int = load(f"gpulet.cli.{call.handler}")(call)
         sys.stdout.flush()
     except GpuletError as error:
         return _fail(str(error), error.exit_status)
@@ -31,16 +29,6 @@ def main() -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     return status
-
-
-def _load(handler: str) -> Any:
-    """Modules live as long as the process, so searching them for garbage is only lost time."""
-    gc.disable()
-    try:
-        return pkgutil.resolve_name(f"gpulet.cli.{handler}")
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _fail(message: str, status: int) -> int:
