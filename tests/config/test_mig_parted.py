@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -51,3 +52,25 @@ def test_a_bad_entry_is_refused_by_file_and_key(tmp_path, entry, message):
 def test_a_file_with_no_usable_config_is_refused(tmp_path, text):
     with pytest.raises(InputError, match=r"version|mig-configs"):
         read(tmp_path, text)
+
+
+OFF = {"devices": "all", "mig-enabled": False}
+
+
+@pytest.mark.parametrize(
+    ("limit", "configs"),
+    [
+        (256, lambda count: {f"c{n}": [OFF] for n in range(count)}),
+        (128, lambda count: {"c": [OFF] * count}),
+        (32, lambda count: {"c": [OFF | {"device-filter": ["0x20B010DE"] * count}]}),
+    ],
+    ids=["configs", "entries", "filters"],
+)
+def test_a_file_past_a_limit_is_refused(tmp_path, limit, configs):
+    def read(count):
+        (tmp_path / "file").write_text(json.dumps({"version": "v1", "mig-configs": configs(count)}))
+        return read_mig_parted(tmp_path / "file")
+
+    assert read(limit).mig_configs
+    with pytest.raises(InputError, match=f"file: mig-configs.*over the limit of {limit}"):
+        read(limit + 1)

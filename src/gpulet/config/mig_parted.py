@@ -12,6 +12,8 @@ from gpulet.errors import InputError
 
 PROFILE = re.compile(r"([1-9]c\.)?[1-9]g\.[0-9]{1,4}gb([+-][a-z0-9.,]{1,20})?")
 DEVICE_FILTER = re.compile(r"0x[0-9a-f]{1,8}(:0x[0-9a-f]{1,8})?", re.IGNORECASE)
+# The agent plans on its event loop, and these keep that quick.
+MAX_CONFIGS, MAX_ENTRIES, MAX_FILTERS = 256, 128, 32
 
 
 class Entry(Section, frozen=True, rename="kebab"):
@@ -32,6 +34,8 @@ class Entry(Section, frozen=True, rename="kebab"):
         for name in self.mig_devices or ():
             if not PROFILE.fullmatch(name):
                 raise ValueError(f"mig-devices: {name!r} is not a profile; write it as 1g.10gb")
+        if len(self.filters) > MAX_FILTERS:
+            raise ValueError(f"device-filter: it is over the limit of {MAX_FILTERS} IDs; split it")
         for text in self.filters:
             if not DEVICE_FILTER.fullmatch(text):
                 raise ValueError(
@@ -63,10 +67,14 @@ class _Outline(Section, frozen=True, rename="kebab"):
 def read_mig_parted(path: Path, files: DiskFiles | None = None) -> MigParted:
     from gpulet.config.documents import convert, read_document  # No YAML on the agent's start.
 
-    configs = {}
+    configs, outlines = {}, read_document(path, _Outline, files).mig_configs
+    if len(outlines) > MAX_CONFIGS:
+        raise InputError(f"{path}: mig-configs: it is over the limit of {MAX_CONFIGS}; remove some")
     # One by one, since msgspec's errors leave out the keys of a mapping.
-    for name, entries in read_document(path, _Outline, files).mig_configs.items():
+    for name, entries in outlines.items():
         try:
+            if len(entries) > MAX_ENTRIES:
+                raise InputError(f": it is over the limit of {MAX_ENTRIES} entries; merge some")
             configs[name] = convert(entries, tuple[Entry, ...])
         except InputError as error:
             raise InputError(f"{path}: mig-configs.{name}{error}") from error

@@ -247,7 +247,9 @@ class _Draft:
         side = 1 if xid.sequence is None else -1
         lead = self.record.unpaired.get(xid.code, 0)
         unpaired = self.record.unpaired | {xid.code: lead + side}
-        self.write(unpaired={code: count for code, count in unpaired.items() if count})
+        if not unpaired[xid.code]:
+            del unpaired[xid.code]
+        self.write(unpaired=unpaired)
         self.see(unpaired_since=None)
         return lead * side < 0
 
