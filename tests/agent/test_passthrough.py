@@ -171,3 +171,17 @@ async def test_vgpu_is_refused_by_name_and_a_typo_changes_nothing(rig, server):
     await says(rig, "did you mean vm-passthrough?")
     await healthy(rig, 4)
     assert drivers(rig) == ["nvidia"] * 4
+
+
+async def test_no_card_is_taken_while_the_checkpoint_is_unreadable_and_the_role_is_kept(rig):
+    checkpoint = rig.kubelet.socket.with_name("kubelet_internal_checkpoint")
+    checkpoint.write_text("{")
+    await serving_config(rig, "t4x4", FOR_VMS, {})
+    await says(rig, "once it is known which pods have them")
+    assert "vfio-pci" not in drivers(rig)
+    checkpoint.unlink()
+    await healthy(rig, 4, T4)
+    role = (rig.state_dir / "role.json").read_text()
+    (rig.state_dir / "role.json").unlink()
+    await eventually((rig.state_dir / "role.json").exists)
+    assert (rig.state_dir / "role.json").read_text() == role

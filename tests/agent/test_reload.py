@@ -1,11 +1,9 @@
 import json
 import signal
-import time
 
 import pytest
 from msgspec.structs import replace
 
-from gpulet.agent.holders import STALL_SECONDS
 from gpulet.kubelet.stand_in import GPU, Admission, StandInKubelet
 from gpulet.model.base import indented_json
 from gpulet.sim.state import Fault
@@ -229,12 +227,11 @@ async def test_a_grant_that_the_kubelet_is_slow_to_record_still_keeps_its_gpu(ri
     kubelet = await swap_kubelet(rig, SlowKubelet)
     await serving_config(rig, "t4x4", "", {"gpu": 4}, "--validation-enabled=false")
     kubelet.lists, held = 0, kubelet.healthy()[0]
-    given_up_at = time.monotonic() + STALL_SECONDS
     granted = await kubelet.allocate([held])
     write_config(rig.folder / "config.yaml", shared(2, rename="half"))
     rig.agents[0].send_signal(signal.SIGHUP)
     await kubelet.until(lambda: kubelet.healthy(HALF))
-    assert len(kubelet.healthy(HALF)) == 6 or time.monotonic() > given_up_at
+    assert len(kubelet.healthy(HALF)) == 6
 
 
 async def test_deleted_terms_are_written_again(rig):

@@ -48,3 +48,23 @@ async def test_a_gpu_whose_pod_stays_is_never_reset(tmp_path, monkeypatch, clien
     task.cancel()
     assert f"(pod team/job still holds it: {why})" in health.health[uuid].fault.remedy
     assert not monitor.mock_calls
+
+
+async def test_no_gpu_is_reset_while_its_pods_cannot_be_known(tmp_path):
+    node, holders = inventory(gpu(0)), AsyncMock(problem="the checkpoint cannot be read")
+    now = Snapshot(Situation(None, node, Settings(repair=True)), Provision())
+    health = HealthKeeper(tmp_path, lambda: now, on_change=Mock(), record=Mock())
+    task = asyncio.create_task(repair.Repairer(lambda: now, health, Mock(), holders, Mock()).run())
+    holders.settle.side_effect = asyncio.Event().wait
+    health.on_xid(XidEvent(node.gpus[0].uuid, 119))
+
+    async def has_begun():
+        for _ in range(5):
+            health.observe(Observation(node))
+            await asyncio.sleep(0)
+        return holders.settle.called
+
+    assert not await has_begun()
+    holders.problem = None
+    assert await has_begun()
+    task.cancel()
