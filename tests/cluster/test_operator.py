@@ -1,7 +1,10 @@
 """The chart with its operator, on a node that starts with GPUs and no driver."""
 
 import json
+import os
 import platform
+import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +23,8 @@ POLICY = "gpu-cluster-policy"
 SLICE = "nvidia.com/mig-1g.6gb"
 OLD, NEW = "595.91.07", "600.12.01"
 DRIVER_LOG = Path("/run/nvidia/stand-in.log")
+KERNEL = Path("/run/nvidia/stand-in")
+READY_FILE = Path("/run/nvidia/validations/.driver-ctr-ready")
 DRIVERS = "--selector=app.kubernetes.io/component=nvidia-driver"
 
 
@@ -41,8 +46,13 @@ def release(cluster):
             yield release
     finally:
         print(release.kubectl("logs", DRIVERS, "--prefix", allowed_statuses=(0, 1)))
+        print(DRIVER_LOG.exists() and DRIVER_LOG.read_text())
         print(release.kubectl("get", "events", "--field-selector=type=Warning"))
-        release.kubectl("delete", "daemonsets,pods", DRIVERS)
+        release.kubectl("delete", "daemonsets", DRIVERS, "--cascade=orphan")
+        # A driver that a pod still uses would wait to be killed.
+        release.kubectl("delete", "pods", DRIVERS, "--grace-period=1")
+        run("umount", "--lazy", "/run/nvidia/driver", allowed_statuses=(0, 32))
+        shutil.rmtree(KERNEL, ignore_errors=True)
         release.kubectl("delete", "--ignore-not-found", "configmap", "gpulet-policy", "sliced")
         release.kubectl("delete", "--ignore-not-found", "lease/gpulet-operator")
         kubectl("delete", "--ignore-not-found", "crd/clusterpolicies.nvidia.com")
@@ -138,3 +148,54 @@ def test_a_policy_written_for_nvidias_operator_runs_a_pod_and_upgrades_its_drive
     wait_until("the operator has gone", lambda: not release.pods("operator"))
     assert pod.container_id()
     assert "deletionTimestamp" not in driver_pod(release)
+
+
+def add_to_kernel(name, text=""):
+    (KERNEL / name).parent.mkdir(parents=True, exist_ok=True)
+    (KERNEL / name).write_text(text)
+
+
+def test_a_driver_with_rdma_starts_and_restarts_under_a_gpu_pod(cluster, release):
+    def driver_log():
+        return DRIVER_LOG.read_text().splitlines() if DRIVER_LOG.exists() else []
+
+    def wait_for_log(*lines):
+        wait_until(
+            "the driver has started",
+            lambda: len(driver_log()) >= len(lines) and READY_FILE.exists(),
+            explain=driver_log,
+            timeout_seconds=60,
+        )
+        assert tuple(driver_log()) == lines
+
+    def is_waiting_for_mofed():
+        logs = ("logs", DRIVERS, "--container=prepare")
+        return "MOFED" in release.kubectl(*logs, allowed_statuses=(0, 1))
+
+    add_to_kernel("modules/nouveau")
+    add_to_kernel("sys/bus/pci/devices/0000:3b:00.0/vendor", "0x15b3\n")
+    driver = {"version": OLD, "rdma": {"enabled": True, "useHostMofed": True}}
+    policy = {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "metadata": {"name": POLICY}}
+    policy["spec"] = {"driver": driver, "mig": {"strategy": "mixed"}}
+    kubectl("wait", "--for=condition=Established", "crd/clusterpolicies.nvidia.com")
+    kubectl("apply", "--filename=-", stdin=json.dumps(policy))
+    wait_until("the pod waits for MOFED", is_waiting_for_mofed, timeout_seconds=60)
+    assert driver_log() == []
+    add_to_kernel("modules/mlx5_core")
+    wait_for_log(f"{OLD} loaded")
+    wait_until("the sidecar has loaded its module", (KERNEL / "modules/nvidia_peermem").exists)
+    assert "GPU_DIRECT_RDMA_ENABLED: true\n" in READY_FILE.read_text()
+    cluster.wait_for_gpus(4, SLICE)
+    pod = cluster.run_pod(limits={SLICE: 1})
+    container = pod.container_id()
+
+    READY_FILE.unlink()
+    os.kill(int(Path("/run/nvidia/nvidia-driver.pid").read_text()), signal.SIGKILL)
+    wait_for_log(f"{OLD} loaded", "found an earlier root", f"{OLD} kept")
+
+    # The old pod cannot unload the driver, and is killed with its root still mounted.
+    DRIVER_LOG.unlink()
+    release.kubectl("delete", "pods", DRIVERS, "--grace-period=3")
+    wait_for_log(f"{OLD} was in use", f"{OLD} kept")
+    wait_until_ready()
+    assert pod.container_id() == container

@@ -222,3 +222,54 @@ def test_the_drivers_pod_gets_rdma_variables_and_files():
     assert peermem["args"] == ["reload_nvidia_peermem"]
     assert "/etc/apt/sources.list.d/own.list" in [m["mountPath"] for m in main["volumeMounts"]]
     assert "/usr/src" in [each.get("hostPath", {}).get("path") for each in pod["volumes"]]
+
+
+def pod_of(fields, node=UBUNTU):
+    driver, files = translate(spec(fields)).driver, {"a": ("nvidia.conf",), "b": ("nvidia.conf",)}
+    manifest = driver_daemon_set("gpulet", pool_of(node, driver, files), driver, files)
+    return manifest["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("change", "reinstalls"),
+    [
+        ({"driver.version": "600.1"}, True),
+        ({"driver.kernelModuleType": "open"}, True),
+        ({"driver.kernelModuleConfig.name": "b"}, True),
+        ({"driver.rdma": {"enabled": True}}, True),
+        ({"driver.env": {"A": "b"}}, True),
+        ({"driver.args": ["init", "--max-threads=2"]}, True),
+        ({"driver.resources": {"limits": {"memory": "9Gi"}}}, False),
+        ({"driver.imagePullPolicy": "Always"}, False),
+        ({"daemonsets.labels": {"a": "b"}}, False),
+    ],
+    ids=str,
+)
+def test_the_config_digest_changes_only_with_what_is_installed(change, reinstalls):
+    def config_digest(fields):
+        env = pod_of({"driver.kernelModuleConfig.name": "a"} | fields)["containers"][0]["env"]
+        return next(each["value"] for each in env if each["name"] == "DRIVER_CONFIG_DIGEST")
+
+    assert (config_digest(change) != config_digest({})) == reinstalls
+
+
+PRECOMPILED = {"driver.usePrecompiled": True, "driver.version": "580"}
+RHEL, SLES = "Red Hat Enterprise Linux 9.6 (Plow)", "SUSE Linux Enterprise Server 15 SP6"
+
+
+@pytest.mark.parametrize(
+    ("os_image", "runtime", "fields", "expected"),
+    [
+        (RHEL, "containerd://2.1.4", {}, {"/etc/rhsm"}),
+        (RHEL, "cri-o://1.34.0", {}, set()),
+        (RHEL, "containerd://2.1.4", {"driver.repoConfig.configMapName": "a"}, set()),
+        (RHEL, "containerd://2.1.4", PRECOMPILED, set()),
+        (SLES, "cri-o://1.34.0", {}, {"/etc/SUSEConnect"}),
+        (SLES, "containerd://2.1.4", PRECOMPILED, set()),
+        (UBUNTU.os_image, "containerd://2.1.4", {}, set()),
+    ],
+)
+def test_a_build_gets_the_subscription_that_it_needs(os_image, runtime, fields, expected):
+    pod = pod_of(fields, GpuNode("n", "1", os_image=os_image, kernel="6.1", runtime=runtime))
+    paths = {each.get("hostPath", {}).get("path") for each in pod["volumes"]}
+    assert paths & {"/etc/rhsm", "/etc/SUSEConnect"} == expected

@@ -69,6 +69,7 @@ class _Condition(Value, frozen=True):
 class _NodeInfo(Value, frozen=True):
     os_image: str = ""
     kernel_version: str = ""
+    container_runtime_version: str = ""
 
 
 class _Waiting(Value, frozen=True):
@@ -150,6 +151,7 @@ def read_node(content: Content) -> GpuNode:
         ready=_Condition("Ready", "True") in status.conditions,
         os_image=status.node_info.os_image,
         kernel=status.node_info.kernel_version,
+        runtime=status.node_info.container_runtime_version,
     )
 
 

@@ -18,6 +18,8 @@ class GpuNode(Resource, frozen=True):
     ready: bool = True
     os_image: str = ""
     kernel: str = ""
+    runtime: str = ""
+    """As the kubelet reports it, such as containerd://2.1.4."""
 
 
 class DriverPod(Resource, frozen=True):
@@ -86,6 +88,8 @@ class Pool(Value, frozen=True):
     image: str
     revision: str
     """Changes with whatever the policy says about the driver's pod."""
+    needs_subscription: bool = False
+    """Whether the driver's build is given the host's Red Hat or SUSE subscription."""
 
 
 class NodeChange(Value, frozen=True):

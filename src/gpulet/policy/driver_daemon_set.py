@@ -38,10 +38,47 @@ PACKAGE_FOLDERS = {
     **dict.fromkeys(["rhel", "rhcos", "rocky", "ol", "centos", "amzn"], YUM),
     **dict.fromkeys(["sles", "sl-micro"], ZYPPER),
 }
+# By the path in the container: the path on the host, and its type.
+RED_HAT_SUBSCRIPTION = {
+    "/run/secrets/etc-pki-entitlement": ("/etc/pki/entitlement", "Directory"),
+    "/run/secrets/redhat.repo": ("/etc/yum.repos.d/redhat.repo", "File"),
+    "/run/secrets/rhsm": ("/etc/rhsm", "Directory"),
+}
+SUSE_SUBSCRIPTION = {
+    "/etc/zypp/credentials.d": ("/etc/zypp/credentials.d", "Directory"),
+    "/etc/SUSEConnect": ("/etc/SUSEConnect", "FileOrCreate"),
+}
+# The firmware volume is inside the driver's root, so only the installer may hold it.
+SHARED_VOLUMES = {"run-nvidia", "log", "mofed", "module-config"}
+
+DRIVER_ROOT = "/run/nvidia/driver"
+READY_FILE = "/run/nvidia/validations/.driver-ctr-ready"
+STATUS_FILE = "/run/nvidia/validations/.driver-daemons-status"
+FORGET_READINESS = f"rm -f {READY_FILE} {STATUS_FILE}"
+# What the image's program expects to have been done before it starts.
+PREPARE = f"""set -e
+{FORGET_READINESS}
+while grep -q ' {DRIVER_ROOT} ' /proc/mounts; do umount -l -R {DRIVER_ROOT}; done
+if lsmod | grep -q '^nouveau '; then rmmod nouveau; fi
+has_mofed() {{
+  if [ "${{USE_HOST_MOFED:-}}" = true ]; then lsmod | grep -q '^mlx5_core '
+  else [ -f {MOFED}/.driver-ready ]; fi
+}}
+if [ "${{GPU_DIRECT_RDMA_ENABLED:-}}" = true ] && grep -qsx 0x15b3 /sys/bus/pci/devices/*/vendor
+then
+  until has_mofed; do echo 'waiting for the MOFED driver, which driver.rdma needs'; sleep 5; done
+fi
+"""
 # nvidia-smi alone would load the module itself, before the installer has set its parameters.
 WORKS = (
-    "lsmod | grep -q '^nvidia ' && status=/run/nvidia/validations/.driver-daemons-status && "
-    "{ [ ! -f $status ] || grep -qx Ready $status; } && nvidia-smi"
+    "lsmod | grep -q '^nvidia ' && "
+    f"{{ [ ! -f {STATUS_FILE} ] || grep -qx Ready {STATUS_FILE}; }} && nvidia-smi"
+)
+# The sidecar waits for this file. Other NVIDIA programs read which features it lists.
+ANNOUNCE = (
+    f"mkdir -p $(dirname {READY_FILE}) && printf '%s: %s\\n' GDRCOPY_ENABLED false "
+    'GDS_ENABLED false GPU_DIRECT_RDMA_ENABLED "${GPU_DIRECT_RDMA_ENABLED:-false}" '
+    f">{READY_FILE}.new && mv {READY_FILE}.new {READY_FILE}"
 )
 PROBE_TIMES = {"periodSeconds": 5, "timeoutSeconds": 60}
 STARTUP_TIMES = PROBE_TIMES | {"failureThreshold": 300}
@@ -69,7 +106,7 @@ def driver_daemon_set(release: str, pool: Pool, driver: Driver, files: DriverFil
         "serviceAccountName": f"{release}-driver",
         "automountServiceAccountToken": False,
         "hostPID": True,
-        "containers": _containers(pool, driver, mounts),
+        **_containers(pool, driver, files, mounts),
         "volumes": volumes,
     }
     annotations = {
@@ -95,7 +132,38 @@ def driver_daemon_set(release: str, pool: Pool, driver: Driver, files: DriverFil
     }
 
 
-def _containers(pool: Pool, driver: Driver, mounts: list[Object]) -> list[Object]:
+def _containers(pool: Pool, driver: Driver, files: DriverFiles, mounts: list[Object]) -> Object:
+    given = driver.container
+    common = {
+        "image": pool.image,
+        "imagePullPolicy": given.get("imagePullPolicy", "IfNotPresent"),
+        "command": ["nvidia-driver"],
+        "env": _variables(pool, driver, files),
+        "resources": given.get("resources", {}),
+        "securityContext": PRIVILEGED,
+        "volumeMounts": [mount for mount in mounts if mount["name"] in SHARED_VOLUMES],
+    }
+    main = {"name": CONTAINER, "args": ["init"], **given, **common, "volumeMounts": mounts}
+    startup_times = STARTUP_TIMES | given.get("startupProbe", {})
+    main["startupProbe"] = _script(f"{WORKS} && {ANNOUNCE}") | startup_times
+    main["lifecycle"] = {"preStop": _script(FORGET_READINESS)}
+    for name in given.keys() & {"livenessProbe", "readinessProbe"}:
+        main[name] = _script(WORKS) | PROBE_TIMES | given[name]
+    # It loads nvidia-peermem again whenever a new MOFED driver has unloaded it.
+    loaded = _script("nvidia-driver probe_nvidia_peermem")
+    peermem = {
+        "name": "nvidia-peermem-ctr",
+        "args": ["reload_nvidia_peermem"],
+        "startupProbe": loaded | STARTUP_TIMES,
+        "livenessProbe": loaded | PROBE_TIMES | {"periodSeconds": 30, "failureThreshold": 1},
+    }
+    return {
+        "initContainers": [common | {"name": "prepare", "command": ["sh", "-c", PREPARE]}],
+        "containers": [main, common | peermem] if driver.rdma else [main],
+    }
+
+
+def _variables(pool: Pool, driver: Driver, files: DriverFiles) -> list[Object]:
     switches = {
         "OPEN_KERNEL_MODULES_ENABLED": driver.kernel_module_type == "open",
         "GPU_DIRECT_RDMA_ENABLED": driver.rdma,
@@ -109,33 +177,16 @@ def _containers(pool: Pool, driver: Driver, mounts: list[Object]) -> list[Object
         *({"name": name, "value": "true"} for name, is_on in switches.items() if is_on),
     ]
     given = driver.container
-    common = {
-        "image": pool.image,
-        "imagePullPolicy": given.get("imagePullPolicy", "IfNotPresent"),
-        "command": ["nvidia-driver"],
-        "env": list({each.get("name"): each for each in variables + given.get("env", [])}.values()),
-        "securityContext": PRIVILEGED,
-        "volumeMounts": mounts,
-    }
-    main = {"name": CONTAINER, "args": ["init"], **given, **common}
-    main["startupProbe"] = _probe(WORKS, STARTUP_TIMES | given.get("startupProbe", {}))
-    for name in given.keys() & {"livenessProbe", "readinessProbe"}:
-        main[name] = _probe(WORKS, PROBE_TIMES | given[name])
-    if not driver.rdma:
-        return [main]
-    # It loads nvidia-peermem again whenever a new MOFED driver has unloaded it.
-    loaded = "nvidia-driver probe_nvidia_peermem"
-    peermem = {
-        "name": "nvidia-peermem-ctr",
-        "args": ["reload_nvidia_peermem"],
-        "startupProbe": _probe(loaded, STARTUP_TIMES),
-        "livenessProbe": _probe(loaded, PROBE_TIMES | {"periodSeconds": 30, "failureThreshold": 1}),
-    }
-    return [main, common | peermem]
+    variables = list({each.get("name"): each for each in variables + given.get("env", [])}.values())
+    # While this is unchanged, a restarted container keeps the loaded modules. Otherwise it must
+    # unload them, which fails as long as any process has a GPU open.
+    module_files = driver.module_config, files.get(driver.module_config)
+    install = [pool.image, variables, given.get("args"), given.get("envFrom"), module_files]
+    return [{"name": "DRIVER_CONFIG_DIGEST", "value": digest(install)}, *variables]
 
 
-def _probe(script: str, times: Object) -> Object:
-    return {"exec": {"command": ["sh", "-c", script]}, **times}
+def _script(text: str) -> Object:
+    return {"exec": {"command": ["sh", "-c", text]}}
 
 
 def _volumes(pool: Pool, driver: Driver, files: DriverFiles) -> tuple[list[Object], list[Object]]:
@@ -153,6 +204,11 @@ def _volumes(pool: Pool, driver: Driver, files: DriverFiles) -> tuple[list[Objec
         mount = {"name": name, "mountPath": target, "mountPropagation": propagation}
         mounts.append(mount | {"readOnly": name in ("os-release", "modules")})
     repositories, certificates = PACKAGE_FOLDERS.get(pool.os_id, (None, None))
+    subscription = SUSE_SUBSCRIPTION if repositories == ZYPPER[0] else RED_HAT_SUBSCRIPTION
+    for target, (source, kind) in subscription.items() if pool.needs_subscription else ():
+        name = f"subscription-{len(volumes)}"
+        volumes.append({"name": name, "hostPath": {"path": source, "type": kind}})
+        mounts.append({"name": name, "mountPath": target, "readOnly": True})
     for name, config_map, folder in (
         ("module-config", driver.module_config, "/drivers"),
         ("repositories", driver.repo_config, repositories),

@@ -67,8 +67,14 @@ def pool_of(node: GpuNode, driver: Driver, files: DriverFiles) -> Pool:
     name = re.sub(r"[^a-z0-9]+", "-", os_tag.lower())[:40].strip("-")
     if kernel or own_version:
         name += f"-{digest([kernel, own_version])}"
+    os_id = re.split(r"\d", os_tag)[0]
+    # CRI-O passes on a Red Hat subscription by itself, so its nodes need another pod.
+    is_rhel_build = os_id == "rhel" and not (driver.precompiled or driver.repo_config)
+    if needs_red_hat_files := is_rhel_build and not node.runtime.startswith("cri-o:"):
+        name += "-rhsm"
+    needs_suse_files = os_id in ("sles", "sl-micro") and not driver.precompiled
     revision = digest([name, image, replace(driver, version=version, upgrades=None), files])
-    return Pool(name, re.split(r"\d", os_tag)[0], version, image, revision)
+    return Pool(name, os_id, version, image, revision, needs_red_hat_files or needs_suse_files)
 
 
 def _os_tag(os_image: str) -> str:
