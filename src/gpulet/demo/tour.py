@@ -16,8 +16,8 @@ from gpulet.model.status import Status
 PROFILE = "a100x8"
 GPU_COUNT = 8
 PROBATION_SECONDS = 0
-# Enough for an emulated processor, on which the agent takes over 10 s to start.
-PATIENCE_SECONDS = 90
+# Enough for an emulated processor, on which the agent can take minutes to start.
+PATIENCE_SECONDS = 180
 
 
 async def tour(

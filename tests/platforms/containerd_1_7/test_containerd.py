@@ -1,0 +1,48 @@
+"""What differs on containerd 1.7. lab/platforms/test also runs some of tests/cluster on it.
+
+The lab turns CDI and NRI on. In a stock 1.7 both are off.
+"""
+
+import json
+
+import pytest
+
+from tests.cluster.harness import run, wait_until
+from tests.cluster.harness.runtime import CONTAINERD_CONFIG
+
+
+def restart_containerd(config):
+    CONTAINERD_CONFIG.write_text(config)
+    run("lab-service", "restart", "containerd")
+    run("ctr", "--connect-timeout=30s", "version")
+
+
+@pytest.fixture
+def stock_containerd(cluster):
+    config = CONTAINERD_CONFIG.read_text()
+    switches = ("enable_cdi = true", "disable = false")
+    restart_containerd("\n".join(line for line in config.splitlines() if line not in switches))
+    yield
+    restart_containerd(config)
+
+
+def test_the_runtime_is_1_7(cluster):
+    runtime = cluster.node()["status"]["nodeInfo"]["containerRuntimeVersion"]
+    assert runtime.startswith("containerd://1.7.")
+
+
+def test_a_pod_gets_its_gpu_with_neither_cdi_nor_nri(stock_containerd, cluster, agent):
+    pod = cluster.run_pod(image="alma-9", gpus=2)
+    assert len(pod.gpu_nodes()) == 2
+    assert pod.load_libraries("libcuda.so.1") == {"libcuda.so.1": "loaded, CUDA 13000"}
+    assert not agent.status()["nri"].startswith("connected")
+
+
+def test_a_cdi_strategy_is_reported_where_cdi_is_off(stock_containerd, cluster, start_agent):
+    agent = start_agent("--device-list-strategy=cdi-cri")
+    agent.wait_until_live()
+    wait_until(
+        "the status names the switch",
+        lambda: "enable_cdi" in json.dumps(agent.status()),
+        explain=agent.status,
+    )
