@@ -15,6 +15,9 @@ from gpulet.system.tasks import off_loop
 CONTROL_PROGRAM = "nvidia-cuda-mps-control"
 STARTED_FILE = ".started"
 ANSWER_SECONDS = 5.0
+# A daemon that has ended fails the probe at once. A late answer usually means a busy node, and
+# marking the GPU unhealthy for it would fail the pods that are arriving.
+PROBE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,11 @@ class Control:
 
     program: str
     pipe_dir: str
+    answer_seconds: float = ANSWER_SECONDS
 
     def ask(self, command: str) -> str:
         environment = {"CUDA_MPS_PIPE_DIRECTORY": self.pipe_dir}
-        return run_program([self.program], environment, ANSWER_SECONDS, f"{command}\n")
+        return run_program([self.program], environment, self.answer_seconds, f"{command}\n")
 
     def thread_percentage(self) -> float:
         answer = self.ask("get_default_active_thread_percentage")
@@ -48,7 +52,8 @@ async def gpu_problems(
     control_program: str, pipe_dir: str, wanted: MpsDaemon
 ) -> dict[str, str | None]:
     """Why each GPU cannot be given new clients, with the remedy. `None` for one that can."""
-    return await off_loop(lambda: _problems(Control(control_program, pipe_dir), wanted))
+    control = Control(control_program, pipe_dir, PROBE_SECONDS)
+    return await off_loop(lambda: _problems(control, wanted))
 
 
 def _problems(control: Control, wanted: MpsDaemon) -> dict[str, str | None]:
