@@ -126,6 +126,8 @@ spec:
         operator: Exists
       - key: gpulet.io/not-ready
         operator: Exists
+      # The agent stops at once unless it is handing over to another.
+      terminationGracePeriodSeconds: 90
       nodeSelector:
         kubernetes.io/os: linux
       containers:
@@ -145,6 +147,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: GPULET_POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
             - name: GPULET_POD_UID
               valueFrom:
                 fieldRef: {fieldPath: metadata.uid}
@@ -176,7 +181,7 @@ spec:
             limits:
               memory: 1Gi
             requests:
-              cpu: 10m
+              cpu: 50m
               memory: 100Mi
           volumeMounts:
             # Propagation shows a driver container's root that is mounted, or replaced, later.

@@ -158,7 +158,7 @@ priorityClassQuota: false
 # No CPU limit: the kubelet admits no pod while it waits for a throttled agent. The request can be
 # small, because the agent raises its own CPU weight.
 resources:
-  requests: {cpu: 10m, memory: 100Mi}
+  requests: {cpu: 50m, memory: 100Mi}
   limits: {memory: 1Gi}
 updateStrategy:
   type: RollingUpdate

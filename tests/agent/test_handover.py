@@ -1,17 +1,23 @@
-"""One agent replaces another, or is stopped or stuck, while the kubelet keeps calling."""
+"""One agent replaces another, or is stopped, while the kubelet keeps calling."""
 
 import asyncio
 import contextlib
-import signal
 import socket
-import subprocess
-import sys
+import time
 
 import pytest
 
+from gpulet.agent.lifecycle import NEXT_POD_CHECK_SECONDS
+from gpulet.kubelet.checkpoint import CHECKPOINT
+from gpulet.kubelet.neighbours import new_socket_name
+from gpulet.kubelet.rpc import CallFailed
+from gpulet.policy.deploy_labels import PLUGIN_LABEL
 from gpulet.sim.catalogue import load_profile
 from gpulet.store.agent_lock import LOCK_FILE, AgentLock, Flag
-from gpulet.system.cpu_weight import weight_file
+from tests.agent.test_nri import runtime  # noqa: F401
+from tests.agent.test_passthrough import FOR_VMS, T4
+from tests.api_server import ApiServer
+from tests.soak.kubelet import CheckpointingKubelet
 from tests.support import (
     booted,
     eventually,
@@ -22,9 +28,12 @@ from tests.support import (
     serving_config,
     shared,
     status_when,
+    swap_kubelet,
+    write_config,
 )
 
 GPU, SHARED = "nvidia.com/gpu", "nvidia.com/gpu.shared"
+HANDED_OVER = "handed the node over"
 TWO_RESOURCES = shared(2, devices=["0", "1"], rename="gpu.shared")
 
 
@@ -44,10 +53,22 @@ async def pods_arriving(rig, resources=(GPU,)):
         arriving.cancel()
 
 
-def start(rig, *arguments, address=None):
+def with_constants(rig, module, **values):
+    """The environment for an agent whose deadlines are shorter."""
+    folder = rig.folder / "site"
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nif 'agent' in sys.orig_argv:\n"
+        f"    import {module}\n    vars({module}).update({values})\n"
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
+def start(rig, *arguments, address=None, env=None):
     """Returns the agent, with the address of its probes."""
     address = address or free_address()
-    agent = rig.start_agent("--simulate", "t4x4", *arguments, env={"GPULET_HTTP_ADDRESS": address})
+    env = {"GPULET_HTTP_ADDRESS": address, **(env or {})}
+    agent = rig.start_agent("--simulate", "t4x4", *arguments, env=env)
     agent.address = address
     return agent
 
@@ -84,7 +105,7 @@ async def test_no_admission_fails_when_an_update_is_undone(rig):
     await ready(old := start(rig))
     async with pods_arriving(rig):
         await ready(new := start(rig))
-        await ready(old, "a newer agent serves")
+        await ready(old, HANDED_OVER)
         await stop(new)
         await ready(old)
     rig.node.raise_xid("0", 79)
@@ -96,14 +117,14 @@ async def test_a_new_agent_that_cannot_start_costs_no_admission(rig):
     async with pods_arriving(rig):
         new = start(rig, address="no address")
         assert await asyncio.to_thread(new.wait) == 2
-        await eventually(lambda: "this one serves the node again" in rig.log())
+        await eventually(lambda: "so this one serves the node again" in rig.log())
         await ready(old)
 
 
 async def test_the_old_agent_returns_when_the_new_one_is_killed(rig):
     await ready(old := start(rig))
     await ready(new := start(rig))
-    await ready(old, "a newer agent serves")
+    await ready(old, HANDED_OVER)
     new.kill()
     await ready(old)
     await healthy(rig, 4)
@@ -121,27 +142,115 @@ async def test_what_either_agent_stored_is_known_to_the_other(rig):
     await ready(old, "2 of 4")
 
 
+@contextlib.asynccontextmanager
+async def successor_that_never_serves(rig):
+    with contextlib.closing(AgentLock(rig.state_dir)) as lock:
+        lock.take(Flag.WAITING)
+        await eventually(lambda: lock.take(Flag.ACTIVE))
+        lock.release(Flag.WAITING)
+        yield lock
+
+
 async def test_a_resource_that_the_new_agent_does_not_serve_is_withdrawn(rig):
-    await serving_config(rig, "t4x4", TWO_RESOURCES, {"gpu": 2, "gpu.shared": 4})
     await ready(start(rig))
-    await healthy(rig, 0, SHARED)
+    async with successor_that_never_serves(rig):
+        with socket.socket(socket.AF_UNIX) as newer:
+            newer.bind(str(rig.kubelet.socket.with_name(new_socket_name(SHARED, time.time()))))
+            newer.listen()
+            await rig.kubelet.until(lambda: rig.kubelet.devices[GPU] == [])
+
+
+async def test_the_old_agent_grants_no_gpu_that_the_new_one_gave_away_by_another_name(rig):
+    kubelet = await swap_kubelet(rig, CheckpointingKubelet)
+    env = with_constants(rig, "gpulet.agent.offering", LATE_HOLDER_SECONDS=-1)
+    await serving(rig, "t4x4", 4, env=env)
+    async with successor_that_never_serves(rig):
+        (gpu, *_) = kubelet.healthy()
+        entry = {"PodUID": "1", "ContainerName": "a", "ResourceName": SHARED}
+        entries = [entry | {"DeviceIDs": {"-1": [f"{gpu}::0"]}}]
+        write_config(kubelet.socket.with_name(CHECKPOINT), {"Data": {"PodDeviceEntries": entries}})
+        with pytest.raises(CallFailed, match=SHARED):
+            await kubelet.allocate([gpu])
+
+
+async def test_the_old_agent_stays_ready_and_takes_the_node_back_from_one_that_is_not(rig):
+    env = with_constants(rig, "gpulet.agent.lifecycle", HANDOVER_SECONDS=8)
+    await ready(old := start(rig, env=env))
+    (rig.folder / "broken").mkdir()
+    async with pods_arriving(rig):
+        new = start(rig, f"--config-file-srcdir={rig.folder}/broken", "--default-config=none")
+        await ready(old, HANDED_OVER)
+        await ready(old)
+    code, text = http_get(new.address, "/readyz")
+    assert code == 503 and "because it was not ready: waiting for a config" in text
+
+
+async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig):
+    old = start(rig, "--pod-name=gpulet-aaaaa")
+    await ready(old)
+    for pod in ("gpulet-aaaaa", "gpulet-bbbbb"):
+        await rig.kubelet.admit(pod, 1)  # The stand-in lists only pods with devices.
+    async with pods_arriving(rig):
+        old.terminate()
+        await asyncio.sleep(NEXT_POD_CHECK_SECONDS * 3)
+        await ready(new := start(rig, "--pod-name=gpulet-bbbbb"))
+        assert await asyncio.to_thread(old.wait) == 0
+    del rig.kubelet.pods["gpulet-aaaaa"]
+    await rig.kubelet.admit("gpulet-mps-ccccc", 1)
+    new.terminate()
+    await eventually(lambda: new.poll() == 0)
+
+
+async def test_a_kubelet_restart_during_a_handover_leaves_the_new_agent_registered(rig):
+    await ready(old := start(rig))
+    new = start(rig)
+    await rig.kubelet.until(lambda: len(rig.kubelet.registrations) == 2, 30)
+    await rig.kubelet.restart()
     await healthy(rig, 4)
+    async with pods_arriving(rig):
+        await ready(new)
+        await stop(old)
+
+
+async def test_no_admission_fails_in_an_update_of_a_node_for_virtual_machines(rig):
+    old = await serving_config(rig, "t4x4", FOR_VMS, {T4.partition("/")[2]: 4})
+    async with pods_arriving(rig, [T4]):
+        await ready(
+            start(rig, f"--config-file={rig.folder}/config.yaml"), "4 of 4 GPUs are offered"
+        )
+        await stop(old)
+
+
+@pytest.mark.usefixtures("runtime")
+async def test_a_node_that_has_opted_out_holds_up_no_update(rig):
+    with ApiServer(rig.folder) as server:
+        server.put("nodes/n", {"metadata": {"labels": {PLUGIN_LABEL: "false"}}})
+        agent = start(rig, f"--kubeconfig={server.kubeconfig}", "--node-name=n")
+        await status_when(rig, lambda status: status.devices)
+        await ready(agent, "not serving")
 
 
 async def test_two_agents_share_one_port_as_on_the_host_s_network(rig):
     await ready(old := start(rig))
-    new = start(rig, address=old.address)
-    await ready(new, "a newer agent serves")
+    new = start(rig, f"--ready-file={rig.folder}/ready", address=old.address)
+    await ready(new, HANDED_OVER)
+    await eventually((rig.folder / "ready").exists)
     assert http_get(old.address, "/metrics")[0] == 503
     await stop(old)
     await ready(new)
 
 
-async def test_a_deleted_lock_file_is_locked_again(rig):
-    await serving(rig, "t4x4", 4)
-    (rig.state_dir / LOCK_FILE).unlink()
-    with contextlib.closing(AgentLock(rig.state_dir)) as lock:
-        await eventually(lambda: lock.another_has(Flag.ACTIVE))
+def test_a_deleted_lock_file_goes_back_to_the_active_agent(tmp_path):
+    active, idle = AgentLock(tmp_path), AgentLock(tmp_path)
+    assert active.take(Flag.ACTIVE)
+    (tmp_path / LOCK_FILE).unlink()
+    assert not idle.another_has(Flag.ACTIVE) and not idle.take(Flag.ACTIVE)
+    assert not active.another_has(Flag.WAITING) and active.has(Flag.ACTIVE)
+    assert idle.another_has(Flag.ACTIVE)
+
+    (tmp_path / LOCK_FILE).unlink()
+    assert AgentLock(tmp_path).take(Flag.ACTIVE)
+    assert not active.another_has(Flag.WAITING) and not active.has(Flag.ACTIVE)
 
 
 async def test_systemd_hears_once_a_kubelet_would_find_the_gpus(rig):
@@ -156,48 +265,3 @@ async def test_systemd_hears_once_a_kubelet_would_find_the_gpus(rig):
         rig.node.install_driver(load_profile("t4x4").driver)
         assert await asyncio.get_running_loop().sock_recv(systemd, 100) == b"READY=1"
     assert (await rig.status()).resources[0].healthy == 4
-
-
-@pytest.mark.parametrize(
-    "stall",
-    ["os.kill(os.getpid(), signal.SIGSTOP)", "re.match('(a+)+b', 'a' * 99)"],
-    ids=["stopped", "holding the GIL"],
-)
-def test_the_watchdog_ends_a_process_only_once_its_loop_stalls(stall):
-    program = f"""
-import asyncio, os, re, signal
-from gpulet.system import watchdog
-watchdog.STALL_SECONDS = 2
-async def main():
-    running = asyncio.create_task(watchdog.Watchdog().run())
-    await asyncio.sleep(2.5)
-    print("alive", flush=True)
-    {stall}
-asyncio.run(main())
-"""
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
-    assert (ended.returncode, ended.stdout) == (-signal.SIGKILL, b"alive\n")
-    assert "SIGSTOP" in stall or b"in main" in ended.stderr
-
-
-UID, ID = "0d6b2c1e-7f0a-4c55-9d51-3f6a1b2c3d4e", "ab" * 32
-SLICE = f"kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{UID.replace('-', '_')}"
-
-
-@pytest.mark.parametrize(
-    ("cgroups", "expected"),
-    [
-        (f"0::/{SLICE}.slice/cri-containerd-{ID}.scope", (f"{SLICE}.slice/cpu.weight", 400)),
-        (f"0::/{SLICE}.slice/crio-{ID}.scope/container", (f"{SLICE}.slice/cpu.weight", 400)),
-        (
-            f"5:cpuset:/other\n4:cpu,cpuacct:/kubepods/burstable/pod{UID}/{ID}\n0::/",
-            (f"cpu,cpuacct/kubepods/burstable/pod{UID}/cpu.shares", 4096),
-        ),
-        (f"2:cpu:/k8s.io/{ID}", (f"cpu/k8s.io/{ID}/cpu.shares", 4096)),
-        ("0::/", None),
-        (f"0::/../../pod{UID}/{ID}", None),
-        ("0::/system.slice/gpulet.service", None),
-    ],
-)
-def test_only_the_own_pod_s_weight_is_raised(cgroups, expected):
-    assert weight_file(cgroups, UID) == expected

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from gpulet.system.cpu_weight import weight_file
+
 from .harness import kubectl, wait_until
 from .harness.chart import Release, helm, render
 
@@ -50,7 +52,9 @@ def test_an_update_on_the_host_s_network_overlaps(cluster):
         old = release.ready_pod()
         cluster.wait_for_gpus(8)
         release.upgrade(podLabels={"round": "two"})
-        wait_until("the old agent hands over", lambda: "handing" in release.kubectl("logs", old))
+        wait_until(
+            "the old agent hands over", lambda: "handing over" in release.kubectl("logs", old)
+        )
         assert len(cluster.run_pod(gpus=1).gpu_nodes()) == 1
         release.kubectl(
             "rollout", "status", "daemonset/gpulet", "--timeout=90s", timeout_seconds=99
@@ -65,6 +69,9 @@ def test_a_stuck_agent_is_ended_and_the_kubelet_goes_on(cluster):
         cluster.wait_for_gpus(8)
         running, pid = cluster.run_pod(gpus=1), agent_pid(release)
         container = running.container_id()
+        cgroups = Path("/proc", str(pid), "cgroup").read_text()
+        file, weight = weight_file(cgroups, release.pods()[0]["metadata"]["uid"])
+        assert int(Path("/sys/fs/cgroup", file).read_text()) == weight
 
         os.kill(pid, signal.SIGSTOP)
         cluster.create_pod(gpus=1)  # The kubelet now waits for the agent, and does nothing else.

@@ -61,3 +61,23 @@ def test_the_agent_s_end_during_a_call_logs_no_traceback(short_path, caplog):
     asyncio.run(end_during_a_call())
     gc.collect()
     assert "_GatheringFuture" not in caplog.text
+
+
+async def test_work_that_the_kubelet_gave_up_on_ends_before_a_handover(short_path, monkeypatch):
+    monkeypatch.setattr(dra, "FINISH_SECONDS", 0.1)
+    called, ended = asyncio.Event(), asyncio.Event()
+
+    async def prepare(_):
+        called.set()
+        try:
+            await asyncio.Future()
+        finally:
+            ended.set()
+
+    plugin = dra.DraPlugin(short_path, NODE, prepare, None, None)
+    request = dra_pb2.ClaimsRequest(claims=[dra_pb2.Claim(uid="1")])
+    call = asyncio.create_task(plugin._on_prepare(request))
+    await called.wait()
+    call.cancel()
+    await plugin.forward_new_calls()
+    assert ended.is_set()

@@ -203,6 +203,23 @@ async def test_it_makes_no_socket_that_a_starting_kubelet_could_still_delete(rig
         await healthy(rig, 1)
 
 
+class RefusingKubelet(StandInKubelet):
+    refusals = 0
+
+    async def _register(self, request, context):
+        self.refusals += 1
+        await context.abort(grpc.StatusCode.UNKNOWN, "no")
+
+
+async def test_a_refused_registration_is_repeated_only_after_a_pause(rig, monkeypatch):
+    monkeypatch.setattr(plugin, "FIRST_RETRY_SECONDS", 60)
+    kubelet = await swap_kubelet(rig, RefusingKubelet)
+    async with own_plugin(kubelet) as plugins:
+        await eventually(lambda: "did not accept" in plugins.statuses()[0].reason)
+        await asyncio.sleep(0.3)
+    assert kubelet.refusals == 1
+
+
 async def test_each_registration_has_a_new_socket(rig):
     async with own_plugin(rig.kubelet):
         for _ in range(3):

@@ -26,16 +26,14 @@ spec:
       maxSurge: {{ $surge }}
       maxUnavailable: {{ ternary 0 $atOnce $overlaps }}
     {{- end }}
-  {{- if $sharesPort }}
-  # The old agent answers a new pod's first probes, so the new agent gets time to take over.
-  minReadySeconds: 20
-  {{- end }}
   template:
     metadata:
       {{- include "gpulet.podMetadata" $agent | nindent 6 }}
     spec:
       serviceAccountName: {{ include "gpulet.fullname" . }}
       {{- include "gpulet.nodePod" (list . .Values.affinity) | nindent 6 }}
+      # The agent stops at once unless it is handing over to another.
+      terminationGracePeriodSeconds: 90
       {{- with .Values.nodeSelector }}
       nodeSelector:
         {{- toYaml . | nindent 8 }}
@@ -58,6 +56,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: GPULET_POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
             {{- include "gpulet.nodeVariables" . | nindent 12 }}
             {{- include "gpulet.variables" (dict
               "DEVICE_DISCOVERY_STRATEGY" .Values.deviceDiscoveryStrategy
@@ -73,6 +74,7 @@ spec:
               "GPULET_MIG_MANAGER_DEFAULT" .Values.migManager.default
               "GPULET_MIG_MANAGER_ENABLED" .Values.migManager.enabled
               "GPULET_MIG_MANAGER_EVICT" .Values.migManager.evict
+              "GPULET_READY_FILE" (ternary "/tmp/ready" nil $sharesPort)
               "GPULET_REPAIR" .Values.health.repair
               "GPULET_STARTUP_TAINT" .Values.startupTaint
               "MIG_STRATEGY" .Values.migStrategy
@@ -97,9 +99,17 @@ spec:
             - {name: metrics, containerPort: {{ .Values.metrics.port }}}
           {{- end }}
           startupProbe:
+            {{- if $sharesPort }}
+            # Until this agent has taken over, it is the old one that answers on the port.
+            exec: {command: [sh, -c, test -e "$GPULET_READY_FILE"]}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 100000000
+            {{- else }}
             httpGet: {path: /healthz, port: {{ .Values.metrics.port }}}
             periodSeconds: 1
             failureThreshold: 120
+            {{- end }}
           livenessProbe:
             httpGet: {path: /healthz, port: {{ .Values.metrics.port }}}
             timeoutSeconds: 5

@@ -1,7 +1,7 @@
 """Wires the agent's parts together, and keeps each of them running."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -90,7 +90,7 @@ class Agent:
         self._exporter = Exporter(self._snapshot, self._status, self._monitor)
         self._containers = Containers(
             self._snapshot,
-            # A newer agent is no reason to stop adjusting containers before it has begun to.
+            # During a handover, NRI goes on although the device plugins stand by.
             lambda: () if self._offering.is_frozen else self._resources(),
             sockets,
             record,
@@ -146,9 +146,8 @@ class Agent:
             await self._dra.hand_over()  # A prepare that is under way needs these jobs.
             self._offering.freeze()
 
-    def hand_over(self, is_served: Callable[[], bool]) -> None:
-        """`is_served` tells whether another agent serves the node."""
-        self._endpoints.successor_serves = is_served
+    def hand_over(self, *, was_ready: bool) -> None:
+        self._endpoints.hand_over(was_ready=was_ready)
 
     def reload(self) -> None:
         self._config.reload()
@@ -156,12 +155,15 @@ class Agent:
     def is_ready_for_kubelet(self) -> bool:
         """Whether a kubelet that started now would be told of every device that can be had."""
         now = self._snapshot()
+        if self._passthrough.is_for_vms:
+            return self._passthrough.has_bound_all
         is_complete = now.offers and not (now.obstacles.node or now.obstacles.changing)
         has_mps = self._offering.has_checked_mps and not any(now.obstacles.mps.values())
         return bool((is_complete and has_mps) or now.provision.plan.dra or self._status().ready)
 
     def is_serving(self) -> bool:
-        return self._containers.is_settled and self._status().ready
+        has_nri = self._containers.is_settled or bool(self._release.opt_out)
+        return has_nri and self._status().ready
 
     def _snapshot(self) -> Snapshot:
         return self._offering.snapshot
@@ -201,7 +203,7 @@ class Agent:
             strategies=now.settings.device_list_strategy,
             validation=self._validator.results,
             mig=self._mig.status,
-            is_for_vms=self._passthrough.is_for_vms,
+            is_for_vms=self._passthrough.is_for_vms and self._passthrough.has_offered,
             opt_out=self._release.opt_out,
         )
 

@@ -18,7 +18,8 @@ from gpulet.metrics.text import CONTENT_TYPE
 from gpulet.model.status import Status
 from gpulet.system.logs import printable
 
-HANDED_OVER = http.Response(b"a newer agent has taken over\n", HTTPStatus.SERVICE_UNAVAILABLE)
+AWAITING_NRI = "connecting to the runtime through NRI"
+HANDED_OVER = http.Response(b"another agent has taken over\n", HTTPStatus.SERVICE_UNAVAILABLE)
 
 
 class Endpoints:
@@ -31,8 +32,7 @@ class Endpoints:
         health: HealthKeeper,
         mig: MigManager,
     ) -> None:
-        self.successor_serves: Callable[[], bool] | None = None
-        """Set once the agent has handed over. It then answers nothing but its probes."""
+        self._readiness_after_handover: http.Response | None = None
         self._snapshot, self._status, self._is_serving = snapshot, status, is_serving
         self._exporter, self._health, self._mig = exporter, health, mig
         settings = snapshot().settings
@@ -65,6 +65,12 @@ class Endpoints:
         }
         await http.serve_unix(path, routes)
 
+    def hand_over(self, *, was_ready: bool) -> None:
+        """From now on only the probes are answered."""
+        summary = "this agent has handed the node over to another"
+        summary += "" if was_ready else f", because it was not ready: {self._status().summary}"
+        self._readiness_after_handover = _readiness(was_ready, summary)
+
     def _access(self) -> http.Access:
         """Probes are always open, since the kubelet has no credentials to give."""
         access = self._exporter.access
@@ -72,7 +78,7 @@ class Endpoints:
         def refusal(request: http.Request) -> http.Response | None:
             if request.route in self._probes:
                 return None
-            return HANDED_OVER if self.successor_serves else access.refusal(request)
+            return HANDED_OVER if self._readiness_after_handover else access.refusal(request)
 
         return dataclasses.replace(access, refusal=refusal)
 
@@ -89,15 +95,10 @@ class Endpoints:
         return http.Response(b"ok\n")
 
     async def _ready(self, _: bytes) -> http.Response:
-        # On the host's network the newer agent's probes come here, until this agent has gone.
-        if self.successor_serves:
-            is_ready = self.successor_serves()
-            summary = f"a newer agent {'serves' if is_ready else 'is taking over'} this node"
-        else:
-            status, is_ready = self._status(), self._is_serving()
-            summary = status.summary if is_ready == status.ready else "connecting to NRI"
-        code = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
-        return http.Response(f"{printable(summary)}\n".encode(), code)
+        if self._readiness_after_handover:
+            return self._readiness_after_handover
+        status, is_ready = self._status(), self._is_serving()
+        return _readiness(is_ready, status.summary if is_ready == status.ready else AWAITING_NRI)
 
     async def _full_status(self, _: bytes) -> http.Response:
         await self._exporter.freshen()
@@ -110,6 +111,11 @@ class Endpoints:
     async def _mig_command(self, body: bytes) -> bytes:
         command = msgspec.json.decode(body, type=MigCommand)
         return msgspec.json.encode(await self._mig.command(command))
+
+
+def _readiness(is_ready: bool, summary: str) -> http.Response:
+    code = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
+    return http.Response(f"{printable(summary)}\n".encode(), code)
 
 
 async def _answer(outcome: Awaitable[bytes]) -> http.Response:

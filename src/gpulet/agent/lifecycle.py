@@ -9,18 +9,24 @@ changes a GPU, and at every moment one of them answers the kubelet:
 3. The new agent starts as after a restart, registers, and signals that it serves.
 4. The old agent closes its sockets, and from then on only answers its probes.
 
-If the new agent ends at any point, the old process takes the lock back and starts afresh. An agent
-that is told to stop also goes through steps 2 and 4. It waits between them if another is there.
+If the new agent ends, or is not ready in time, the old process takes the lock back and starts
+afresh. An agent that is told to stop also goes through steps 2 and 4, and waits between them if
+another agent is there.
+
+An agent that has once been ready stays ready after a handover. Kubernetes would otherwise delete
+its pod whatever the state of the new one, and go on to the next node with a broken release.
 """
 
 import asyncio
 import contextlib
 import logging
 import signal
+from pathlib import Path
 
 from gpulet import __version__
 from gpulet.agent.agent import Agent
 from gpulet.config.resolve import Given
+from gpulet.kubelet.pod_resources import has_sibling_pod
 from gpulet.store.agent_lock import AgentLock, Flag
 from gpulet.system import systemd
 from gpulet.system.cpu_weight import raise_cpu_weight
@@ -30,10 +36,12 @@ from gpulet.system.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 IDLE_CHECK_SECONDS = 1.0
+NEXT_POD_CHECK_SECONDS = 0.5
 WEIGHT_CHECK_SECONDS = 10
 # How long the old agent answers for a new one, with a view of the GPUs that no longer changes.
 HANDOVER_SECONDS = 60
-STOP_HANDOVER_SECONDS = 10
+# With DRA's last calls, these fit in the grace period of the chart's pod.
+NEXT_POD_SECONDS, STOP_HANDOVER_SECONDS = 45, 25
 # The kubelet's start waits for the agent's, but not for a driver that never comes.
 BOOT_SECONDS = 90
 
@@ -53,6 +61,7 @@ class _Process:
         self._state_dir = self._settings.state_path
         self._stop = asyncio.Event()
         self._agent: Agent | None = None
+        self._asks_for_lock = True
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -86,17 +95,19 @@ class _Process:
             systemd.notify_ready()
 
     async def _become_active(self) -> AgentLock | None:
-        """`None` if the process is to stop. One that has handed over does not ask for the lock."""
-        lock, is_new = AgentLock(self._state_dir), self._agent is None
-        if is_new and lock.another_has(Flag.ACTIVE):
+        """`None` if the process is to stop."""
+        lock = AgentLock(self._state_dir)
+        if self._agent is None and lock.another_has(Flag.ACTIVE):
             log.info("another agent uses %s; asking it to hand over", self._state_dir)
-            lock.take(Flag.WAITING)
         while not self._stop.is_set():
-            is_asked_for = lock.another_has(Flag.WAITING)
-            if (is_new or not is_asked_for) and lock.take(Flag.ACTIVE):
+            if self._asks_for_lock:
+                lock.take(Flag.WAITING)
+            may_take = not lock.another_has(Flag.WAITING) or self._asks_for_lock
+            if may_take and lock.take(Flag.ACTIVE):
                 lock.release(Flag.WAITING)
-                if not is_new:
-                    log.info("the newer agent has ended, so this one serves the node again")
+                self._asks_for_lock = False
+                if self._agent:
+                    log.info("the other agent has stopped, so this one serves the node again")
                 return lock
             await asyncio.sleep(POLL_SECONDS)
         lock.close()
@@ -107,36 +118,66 @@ class _Process:
             async with agent.answering_probes():
                 async with agent.serving():
                     async with agent.managing():
-                        await self._stay_active(agent, lock)
+                        was_ready = await self._stay_active(agent, lock)
                     lock.release(*Flag)
-                    agent.hand_over(is_served=lambda: lock.another_has(Flag.SERVING))
+                    agent.hand_over(was_ready=was_ready)
                     released.set()
-                    await self._wait_for_successor(lock)
+                    await self._wait_for_successor(lock, may_take_back=was_ready)
                 await until(lambda: self._stop.is_set() or self._agent is not agent)
 
-    async def _stay_active(self, agent: Agent, lock: AgentLock) -> None:
-        is_announced = False
-        while not (self._stop.is_set() or lock.another_has(Flag.WAITING)):
-            if not is_announced and agent.is_serving():
-                is_announced = lock.take(Flag.SERVING)
+    async def _stay_active(self, agent: Agent, lock: AgentLock) -> bool:
+        """Returns whether the agent has been ready."""
+        while not lock.another_has(Flag.WAITING) and lock.has(Flag.ACTIVE):
+            if self._stop.is_set():
+                log.info("stopping; running pods keep their GPUs")
+                await self._wait_for_next_pod(lock)
+                break
+            if not lock.has(Flag.SERVING) and agent.is_serving():
+                self._announce(lock)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), IDLE_CHECK_SECONDS)
-        if self._stop.is_set():
-            log.info("stopping; running pods keep their GPUs")
         else:
-            log.info("a newer agent has started; handing over to it")
+            log.info("another agent has asked for the node; handing over to it")
+        return lock.has(Flag.SERVING) or agent.is_serving()
 
-    async def _wait_for_successor(self, lock: AgentLock) -> None:
+    def _announce(self, lock: AgentLock) -> None:
+        lock.take(Flag.SERVING)
+        if ready_file := self._settings.ready_file:
+            try:
+                Path(ready_file).touch()
+            except OSError as error:
+                log.error("--ready-file: cannot create %s: %s", ready_file, error.strerror)
+
+    async def _wait_for_next_pod(self, lock: AgentLock) -> None:
+        """Kubernetes deletes the old pod before the new one has started if the old is not ready,
+        as every pod is for a moment after a kubelet restart."""
+        if not (pod := self._settings.pod_name):
+            return
+        socket = Path(self._settings.pod_resources_socket).absolute()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(NEXT_POD_SECONDS):
+                while not lock.another_has(Flag.PRESENT):
+                    await asyncio.sleep(NEXT_POD_CHECK_SECONDS)  # The new pod may not be bound yet.
+                    if not await has_sibling_pod(socket, pod):
+                        return
+
+    async def _wait_for_successor(self, lock: AgentLock, *, may_take_back: bool) -> None:
         def is_served() -> bool:
             return lock.another_has(Flag.SERVING)
 
-        await until(lambda: is_served() or self._stop.is_set(), HANDOVER_SECONDS)
+        def is_over() -> bool:
+            return is_served() or self._stop.is_set()
+
+        agent = self._agent
+        await until(is_over, HANDOVER_SECONDS)
+        if not is_over() and may_take_back and self._agent is agent:
+            log.warning("the newer agent is not ready after %d s; see its log", HANDOVER_SECONDS)
+            self._asks_for_lock = True
+            await until(is_over, HANDOVER_SECONDS)
         if self._stop.is_set():
             await until(
                 lambda: is_served() or not lock.another_has(Flag.PRESENT), STOP_HANDOVER_SECONDS
             )
-        elif not is_served():
-            log.warning("the newer agent is not ready after %d s; see its log", HANDOVER_SECONDS)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -37,8 +37,8 @@ from gpulet.system.tasks import Alarm
 
 MPS_CHECK_SECONDS = 5
 RUNTIME_CHECK_SECONDS = 10
-# The checkpoint can be megabytes. A late holder needs a new plan or another plugin, so it is read
-# only from the first request after either, and for as long as an older agent may still answer.
+# The checkpoint can be megabytes, so Allocate reads it only where a holder may be unknown: for this
+# long from the first request after a new plan or registration, and all through a handover.
 LATE_HOLDER_SECONDS = 60
 
 
@@ -83,11 +83,12 @@ class Offering:
         self._passthrough_reason: str | None = None
         self._vm_offers: tuple[Offer, ...] = ()
         self._published = Alarm()
-        self.is_frozen = False
+        self._has_asked_mps = self.is_frozen = False
 
     @property
     def has_checked_mps(self) -> bool:
-        return all(d.withheld != MPS_UNCHECKED for o in self.snapshot.offers for d in o.devices)
+        reasons = (device.withheld for offer in self.snapshot.offers for device in offer.devices)
+        return self._has_asked_mps or MPS_UNCHECKED not in reasons
 
     async def serve(self) -> None:
         """The first listing replaces an older agent's, so it waits until every health is known."""
@@ -104,7 +105,7 @@ class Offering:
         now, basis = time.monotonic(), (self.snapshot.provision.plan, self.plugins.registrations())
         if basis != self._late_basis:
             self._late_basis, self._late_until = basis, now + LATE_HOLDER_SECONDS
-        if now > self._late_until:
+        if now > self._late_until and not self.is_frozen:
             return []
         held = late_holders(self._plugin_dir, self.holders.grants, self.snapshot, self._ledger)
         if held:
@@ -162,6 +163,8 @@ class Offering:
             if (problems := await mps_problems(now.situation, plan)) != self._mps:
                 self._mps = problems
                 self.publish()
+            self._has_asked_mps = True
+            self._published.ring()
 
     def publish(self) -> None:
         """Does no I/O, so that a fault reaches the kubelet at once."""

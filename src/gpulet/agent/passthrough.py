@@ -53,6 +53,8 @@ class Passthrough:
         self._alarm = Alarm()
         self._failures: dict[str, str] = {}
         self.problem: str | None = None
+        self.has_offered = self.has_bound_all = False
+        """For virtual machines: whether the cards were listed, and each that can be is bound."""
 
     @property
     def is_for_vms(self) -> bool:
@@ -160,7 +162,9 @@ class Passthrough:
         self._publish(wanted, leaving, troubles)
 
         movable = [card for card in moving if card.address not in troubles]
-        if card := next((c for c in movable if c.address not in self._failures), None):
+        card = next((c for c in movable if c.address not in self._failures), None)
+        self.has_offered, self.has_bound_all = True, card is None
+        if card:
             await self._move(machine, card, is_leaving=card in leaving)
             return 0
         if self._failures:

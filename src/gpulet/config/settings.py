@@ -43,6 +43,11 @@ class Settings:
     pod_uid: str | None = AGENT(
         None, "The UID of the agent's own pod, whose CPU weight it then raises.",
         names="GPULET_POD_UID")
+    pod_name: str | None = AGENT(
+        None, "The name of that pod. Before it stops, the agent waits for one that replaces it.",
+        names="GPULET_POD_NAME")
+    ready_file: str | None = AGENT(
+        None, "A file to create when the agent is first ready.", names="GPULET_READY_FILE")
     kubeconfig: str | None = AGENT(None, "Credentials, in place of the pod's service account.")
     simulate: str | None = AGENT(
         None, "A built-in node or a snapshot file to use in place of the driver.",

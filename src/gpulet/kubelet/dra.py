@@ -10,7 +10,15 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
 
 import grpc
@@ -34,7 +42,7 @@ log = logging.getLogger(__name__)
 AGENT_PREFIX = f"{DRA_DRIVER}-gpulet-"
 # The kubelet takes a device's health for unknown after 30 s.
 RESEND_SECONDS = 10
-# Within the 45 s that the kubelet gives a call, and the 30 s that it gives a pod to stop.
+# Within the 45 s that the kubelet gives a call, and the time that a pod gets to stop.
 FORWARD_SECONDS, FINISH_SECONDS = 40, 15
 MAX_MESSAGE = 500
 
@@ -77,7 +85,7 @@ class DraPlugin:
         self.registrations = 0
         self._folder, self._pool = folder, pool
         self._socket: Path | None = None
-        self._calls = 0
+        self._work: set[asyncio.Task[None]] = set()
         self._is_forwarding = False
         self._prepare, self._unprepare, self._on_change = prepare, unprepare, on_change
         self._problems: Mapping[str, str | None] = {}
@@ -120,7 +128,10 @@ class DraPlugin:
     async def forward_new_calls(self) -> None:
         """Sends further calls to a newer agent, once there is one. Waits for those under way."""
         self._is_forwarding = True
-        await until(lambda: not self._calls, FINISH_SECONDS)
+        await until(lambda: not self._work, FINISH_SECONDS)
+        for task in self._work:
+            task.cancel()  # The next agent takes it up, as after a crash.
+        await until(lambda: not self._work)
 
     def is_in_charge(self) -> bool:
         return bool(self._socket and self._socket.exists()) and not self.must_wait()
@@ -148,11 +159,7 @@ class DraPlugin:
         async def handle(request: api.ClaimsRequest, context: rpc.Context) -> rpc.Reply:
             if self._is_forwarding:
                 return await self._forward(method, request, context)
-            self._calls += 1
-            try:
-                return await answer(request)
-            finally:
-                self._calls -= 1
+            return await answer(request)
 
         return handle
 
@@ -205,7 +212,7 @@ class DraPlugin:
                         cdi_device_ids=[cdi_id(claim.uid, grant.device)],
                     )
 
-        await _for_each(request, prepare)
+        await self._for_each(request, prepare)
         return response
 
     async def _on_unprepare(self, request: api.ClaimsRequest) -> api.NodeUnprepareResourcesResponse:
@@ -215,8 +222,19 @@ class DraPlugin:
             with _answering(claim, "unprepare", response.claims[claim.uid]):
                 await self._unprepare(claim)
 
-        await _for_each(request, unprepare)
+        await self._for_each(request, unprepare)
         return response
+
+    async def _for_each(
+        self, request: api.ClaimsRequest, act: Callable[[ClaimName], Coroutine[None, None, None]]
+    ) -> None:
+        """A kubelet that stops waiting does not stop a change of the hardware halfway."""
+        claims = {c.uid: ClaimName(c.namespace, c.name, c.uid) for c in request.claims}
+        tasks = [asyncio.create_task(act(claim)) for claim in claims.values()]
+        for task in tasks:
+            self._work.add(task)
+            task.add_done_callback(self._work.remove)
+        await asyncio.gather(*map(asyncio.shield, tasks))
 
     async def _watch_health(self, *_: object) -> AsyncIterator[health.NodeWatchResourcesResponse]:
         self._streams.add(alarm := Alarm())
@@ -234,14 +252,6 @@ class DraPlugin:
                 await alarm.sleep(RESEND_SECONDS if self._problems else None)
         finally:
             self._streams.remove(alarm)
-
-
-async def _for_each(
-    request: api.ClaimsRequest, act: Callable[[ClaimName], Awaitable[None]]
-) -> None:
-    """A kubelet that stops waiting does not stop a change of the hardware halfway."""
-    claims = {each.uid: ClaimName(each.namespace, each.name, each.uid) for each in request.claims}
-    await asyncio.gather(*(asyncio.shield(act(claim)) for claim in claims.values()))
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ class Plugin:
         self, offer: Offer, sockets: KubeletSockets, started_at: float, listeners: Listeners
     ) -> None:
         self.service = PluginService(offer, self._send_listing, listeners)
-        self._alarm = Alarm()
+        self._alarm, self._folder_alarm = Alarm(), Alarm()
         self.registrations = 0
         self._resource, self._kubelet, self._started_at = offer.resource, sockets, started_at
         self._own_name = self._new_socket().name
@@ -78,6 +78,9 @@ class Plugin:
         self._notice = Notice(log)
         self._retry_seconds = FIRST_RETRY_SECONDS
         self._changed_sockets: set[str] = set()
+        self._predecessors: set[str] = set()
+        """Older agents' sockets, as they were at the last registration."""
+        self._has_successor = False
 
     def status(self) -> ResourceStatus:
         devices = self.service.offer.devices
@@ -101,7 +104,7 @@ class Plugin:
                     await asyncio.sleep(self._next_pause())
                 else:
                     await self._close_endpoints()
-                    await self._alarm.sleep(self._next_pause())
+                    await self._folder_alarm.sleep(self._next_pause())
         finally:
             await self._close_endpoints()
 
@@ -112,9 +115,10 @@ class Plugin:
         self._changed_sockets |= others - {kubelet}
         if kubelet in names:
             self._retry_seconds = FIRST_RETRY_SECONDS
-        # This plugin's own failed attempts create and delete sockets too.
-        if self._endpoints or others or kubelet in names:
-            self._alarm.ring()
+        self._alarm.ring()
+        # This plugin's own failed attempts create and delete sockets too, and must not hasten it.
+        if others or kubelet in names:
+            self._folder_alarm.ring()
 
     def _next_pause(self) -> float:
         """Short at first: a starting kubelet has its socket a moment before it listens."""
@@ -129,15 +133,17 @@ class Plugin:
         # A socket made before the kubelet listens may yet be deleted, and be dialled for 10 s.
         if not is_listening(kubelet):
             return self._wait(f"the kubelet does not answer at {kubelet}; check that it runs")
+        if self._has_successor:
+            # After a kubelet restart, leave the registration to the newer agent if it is there.
+            self._has_successor = False
+            await asyncio.sleep(OVERLAP_SECONDS)
         self._changed_sockets.clear()
         neighbours = self._look_around()
         is_displaced = await self._is_served_by_stranger(neighbours)
         if reason := _reason_to_stand_by(neighbours, is_displaced):
             return self._wait(reason, PluginState.STANDING_BY)
         try:
-            await self._register_endpoint()
-            if neighbours.predecessors:
-                await self._make_kubelet_forget_client()
+            await self._register_endpoint(neighbours.predecessors)
         except OSError as error:
             return self._wait(f"{error}; run the agent as root, with that folder writable")
         except rpc.CallFailed as error:
@@ -145,7 +151,7 @@ class Plugin:
         self._state, self._reason = PluginState.WAITING, "the kubelet is not watching yet"
         return True
 
-    async def _register_endpoint(self) -> None:
+    async def _register_endpoint(self, predecessors: set[str]) -> None:
         endpoint = Endpoint(self._new_socket(), self.service, self._alarm.ring)
         self._endpoints.append(endpoint)
         await endpoint.open()
@@ -153,6 +159,9 @@ class Plugin:
         self.registrations += 1
         for earlier in self._endpoints[:-1]:
             earlier.set_mode(StreamMode.MUTED)  # Ending its stream would disconnect the new one.
+        self._predecessors = predecessors
+        if predecessors:
+            await self._make_kubelet_forget_client()
 
     async def _make_kubelet_forget_client(self) -> None:
         async def refuse(_: api.Empty, context: rpc.Context) -> None:
@@ -183,7 +192,7 @@ class Plugin:
         kubelet = file_revision(self._kubelet.registration)
         audit = Audit(seen.strangers - self._changed_sockets, now)
         watched_by, outranked_since = now + STREAM_DEADLINE_SECONDS, math.inf
-        predecessor_seen_at = now if seen.predecessors else math.inf
+        predecessor_seen_at = now
         while True:
             now, endpoint, neighbours = time.monotonic(), self._endpoints[-1], self._look_around()
             if not endpoint.socket.exists() or file_revision(self._kubelet.registration) != kubelet:
@@ -193,7 +202,8 @@ class Plugin:
             await self._update_audit(audit, neighbours.strangers, seen.strangers)
             if audit.is_dropped:
                 return "the kubelet dropped this resource when another plugin left"
-            seen = neighbours
+            seen, self._has_successor = neighbours, bool(neighbours.superiors - neighbours.rivals)
+            predecessor_seen_at = now if neighbours.predecessors else predecessor_seen_at
 
             is_displaced = audit.is_displaced and bool(neighbours.strangers)
             if reason := _reason_to_stand_by(neighbours, is_displaced):
@@ -207,12 +217,12 @@ class Plugin:
                 self._wait(reason, PluginState.STANDING_BY)
             elif self._state is PluginState.STANDING_BY:
                 return "the other plugin has left"
-            elif neighbours.predecessors:
-                predecessor_seen_at = now
-            elif now - predecessor_seen_at > OVERLAP_SECONDS:
-                predecessor_seen_at, watched_by = math.inf, now + STREAM_DEADLINE_SECONDS
+            elif neighbours.predecessors - self._predecessors or (
+                self._predecessors and now - predecessor_seen_at > OVERLAP_SECONDS
+            ):
+                watched_by = now + STREAM_DEADLINE_SECONDS
                 try:
-                    await self._register_endpoint()
+                    await self._register_endpoint(neighbours.predecessors)
                 except (OSError, rpc.CallFailed) as error:
                     return f"the kubelet did not accept the registration: {error}"
 

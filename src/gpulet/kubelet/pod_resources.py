@@ -11,6 +11,7 @@ from gpulet.policy.resources import DRA_DRIVER
 DEADLINE_SECONDS = 5
 # One reply has the devices of every plugin, each of which may fill gRPC's usual 4 MiB.
 MAX_REPLY_BYTES = 64 << 20
+GENERATED_CHARACTERS = 5
 
 
 async def healthy_ids(socket: Path, resource: str) -> set[str] | None:
@@ -43,6 +44,18 @@ async def list_holdings(socket: Path) -> list[Holding] | None:
     )
     # A device is listed once for each of its NUMA nodes.
     return list(dict.fromkeys([*holdings, *claimed]))
+
+
+async def has_sibling_pod(socket: Path, name: str) -> bool:
+    """Whether the node has another pod of the DaemonSet that made the pod of this name."""
+    reply = await _ask(socket, rpc.LIST_POD_RESOURCES)
+    pods = [(pod.namespace, pod.name) for pod in reply.pod_resources] if reply else []
+    namespaces = {namespace for namespace, other in pods if other == name}
+    stem = name[:-GENERATED_CHARACTERS]
+    return any(
+        namespace in namespaces and other != name and other[:-GENERATED_CHARACTERS] == stem
+        for namespace, other in pods
+    )
 
 
 async def _ask(socket: Path, method: rpc.Method[Any, rpc.Reply]) -> rpc.Reply | None:

@@ -8,11 +8,14 @@ import enum
 import fcntl
 import os
 import struct
+import time
 from pathlib import Path
 
 from gpulet.system.files import make_folder
 
 LOCK_FILE = "agent.lock"
+# After the file was deleted, the active agent has this long to lock the new one.
+RELOCK_SECONDS = 3
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -35,11 +38,14 @@ class AgentLock:
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / LOCK_FILE
         self._held: set[Flag] = set()
+        self._yields_until = 0.0
         self._descriptor = self._open()
         self.take(Flag.PRESENT)
 
     def take(self, flag: Flag) -> bool:
         """False if another agent has it."""
+        if flag is Flag.ACTIVE and time.monotonic() < self._yields_until:
+            return False
         try:
             self._call(
                 fcntl.F_OFD_SETLK, fcntl.F_WRLCK if flag is Flag.ACTIVE else fcntl.F_RDLCK, flag
@@ -48,6 +54,9 @@ class AgentLock:
             return False
         self._held.add(flag)
         return True
+
+    def has(self, flag: Flag) -> bool:
+        return flag in self._held
 
     def release(self, *flags: Flag) -> None:
         for flag in flags:
@@ -73,8 +82,11 @@ class AgentLock:
     def _move_to_new_file(self) -> None:
         self.close()
         self._descriptor = self._open()
-        for flag in list(self._held):
+        held, self._held = self._held, set()
+        for flag in held:
             self.take(flag)
+        if Flag.ACTIVE not in held and os.fstat(self._descriptor).st_nlink:
+            self._yields_until = time.monotonic() + RELOCK_SECONDS
 
     def _call(self, command: int, kind: int, flag: Flag) -> int:
         answer = fcntl.fcntl(self._descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, flag, 1, 0))
