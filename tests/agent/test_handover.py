@@ -176,13 +176,12 @@ async def test_the_old_agent_grants_no_gpu_that_the_new_one_gave_away_by_another
 async def test_the_old_agent_stays_ready_and_takes_the_node_back_from_one_that_is_not(rig):
     env = with_constants(rig, "gpulet.agent.lifecycle", HANDOVER_SECONDS=8)
     await ready(old := start(rig, env=env))
-    (rig.folder / "broken").mkdir()
     async with pods_arriving(rig):
-        new = start(rig, f"--config-file-srcdir={rig.folder}/broken", "--default-config=none")
+        new = start(rig, f"--kubelet-socket={rig.folder}/wrong.sock")
         await ready(old, HANDED_OVER)
         await ready(old)
     code, text = http_get(new.address, "/readyz")
-    assert code == 503 and "because it was not ready: waiting for a config" in text
+    assert code == 503 and "because it was not ready" in text and "no kubelet at" in text
 
 
 async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig):
