@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from gpulet.model.edits import ContainerEdits
+from gpulet.model.hardware import Platform
 from gpulet.model.offers import Device, Offer, Shares
 from gpulet.policy.container.requests import VISIBLE_DEVICES
 from gpulet.policy.delivery import CDI_VENDOR, request_mount
@@ -31,6 +32,11 @@ def _reply_name(device: Device, by_index: bool) -> str:
     if by_index:
         return device.index
     return device.id if (device.id, device.index) in WHOLE_PLATFORMS.values() else device.uuid
+
+
+def _cuda_name(device: Device) -> str:
+    """A Jetson's GPU has no UUID, so CUDA knows it only by its index."""
+    return device.index if device.uuid == WHOLE_PLATFORMS[Platform.TEGRA][0] else device.uuid
 
 
 class Allocator:
@@ -122,7 +128,7 @@ class Allocator:
 
     def _choice(self, route: ContainerEdits, devices: list[Device]) -> ContainerEdits:
         """Of two resources in one container, only one can set CUDA's variables."""
-        env = route.env | {"CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in devices)}
+        env = route.env | {"CUDA_VISIBLE_DEVICES": ",".join(map(_cuda_name, devices))}
         settings = " ".join(f"{name}={value}" for name, value in env.items())
         return ContainerEdits(env={choice_variable(self._offer.resource): settings})
 
