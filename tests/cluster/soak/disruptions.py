@@ -12,6 +12,7 @@ from ..harness.chart import NAMESPACE
 from ..harness.commands import CommandError
 from ..harness.pod import KUBELET_CHECKPOINT
 from . import layout
+from .container_starts import kubelet_paused_between_starts, signal_kubelet
 from .fleet import STUCK_SECONDS
 from .losses import container_statuses, describe, name_of
 
@@ -51,7 +52,7 @@ class Disruptor:
             return is_new and [each["ready"] for each in container_statuses(pod)] == [True]
 
         def is_done():
-            pods = self._fleet.agent_pods()
+            pods = [p for p in self._fleet.agent_pods() if "deletionTimestamp" not in p["metadata"]]
             return len(pods) == len(self._fleet.nodes) and all(map(is_new_and_ready, pods))
 
         with self._record(ROLLOUT):
@@ -111,7 +112,9 @@ class Disruptor:
             return None
 
         with self._record(KUBELET_RESTART, node.name):
-            node.run("lab-service", "restart", "kubelet")
+            with kubelet_paused_between_starts(node, STUCK_SECONDS):
+                signal_kubelet(node, "KILL")
+                node.run("lab-service", "restart", "kubelet")
             stopped_at = (node.folder / "pids/kubelet").stat().st_mtime
             self.seconds_to_list += wait_until(
                 f"the kubelet of {node.name} lists every resource",
@@ -128,7 +131,8 @@ class Disruptor:
                 return node.run("ctr", "version")
 
         with self._record(CONTAINERD_RESTART, node.name):
-            node.run("lab-service", "restart", "containerd")
+            with kubelet_paused_between_starts(node, STUCK_SECONDS):
+                node.run("lab-service", "restart", "containerd")
             wait_until(f"the containerd of {node.name} answers", answers)
 
     def _nudge_agent_pods(self):

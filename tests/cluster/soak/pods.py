@@ -117,6 +117,6 @@ def _container(name, script, seconds, resources):
         image="debian-12",
         name=name,
         command=["sh", "-c", script, "sh", str(seconds)],
-        resources=resources | {"requests": {"cpu": "50m"}},
+        resources=resources | {"requests": {"cpu": "100m"}},
     )
     return manifest["spec"]["containers"][0]

@@ -56,6 +56,11 @@ class Report:
                 f"median {statistics.median(seconds):.2f}, longest {max(seconds):.2f}",
                 "  " + " ".join(f"{each:.2f}" for each in seconds),
             ]
+        if seconds := sorted(_seconds_until_admission(self._lines.values())):
+            lines.append(
+                "Seconds from that socket until the kubelet admitted its pods again: "
+                f"median {statistics.median(seconds):.2f}, shortest {seconds[0]:.2f}"
+            )
         lines.append(f"Seed {self._seed} {'FAILED:' if self.problems else 'passed.'}")
         return "\n".join(lines + [f"  {problem[:LINE_LENGTH]}" for problem in self.problems])
 
@@ -89,6 +94,19 @@ class Report:
                 plugin.append(line)
         chosen = [line for group in (named, plugin, agent) for line in group[-LINES_PER_SOURCE:]]
         yield from (f"    {show(line)[:LINE_LENGTH]}" for line in sorted(chosen))
+
+
+def _seconds_until_admission(logs):
+    """The time that each restarted kubelet left the agent. A later listing costs pods."""
+    for lines in logs:
+        opened_at = None
+        for when, _, text in lines:
+            if "Starting device plugin registration server" in text:
+                opened_at = when
+            elif opened_at and '"SyncLoop ADD"' in text:
+                if "default/long-" in text:
+                    yield when - opened_at
+                opened_at = None
 
 
 def _headline(loss):
