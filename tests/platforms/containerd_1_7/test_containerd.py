@@ -3,27 +3,19 @@
 The lab turns CDI and NRI on. In a stock 1.7 both are off.
 """
 
-import json
-
 import pytest
 
-from tests.cluster.harness import run, wait_until
-from tests.cluster.harness.runtime import CONTAINERD_CONFIG
-
-
-def restart_containerd(config):
-    CONTAINERD_CONFIG.write_text(config)
-    run("lab-service", "restart", "containerd")
-    run("ctr", "--connect-timeout=30s", "version")
+from tests.cluster.harness.runtime import CONTAINERD_CONFIG, _restart_containerd
+from tests.cluster.test_doctor import finding
 
 
 @pytest.fixture
 def stock_containerd(cluster):
     config = CONTAINERD_CONFIG.read_text()
     switches = ("enable_cdi = true", "disable = false")
-    restart_containerd("\n".join(line for line in config.splitlines() if line not in switches))
+    _restart_containerd("\n".join(line for line in config.splitlines() if line not in switches))
     yield
-    restart_containerd(config)
+    _restart_containerd(config)
 
 
 def test_the_runtime_is_1_7(cluster):
@@ -41,8 +33,4 @@ def test_a_pod_gets_its_gpu_with_neither_cdi_nor_nri(stock_containerd, cluster, 
 def test_a_cdi_strategy_is_reported_where_cdi_is_off(stock_containerd, cluster, start_agent):
     agent = start_agent("--device-list-strategy=cdi-cri")
     agent.wait_until_live()
-    wait_until(
-        "the status names the switch",
-        lambda: "enable_cdi" in json.dumps(agent.status()),
-        explain=agent.status,
-    )
+    assert "enable_cdi = true" in str(finding(agent, "cdi-disabled"))

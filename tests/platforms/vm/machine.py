@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import time
 from dataclasses import dataclass
 
@@ -113,6 +114,11 @@ class VmPod(Pod):
 
     def exec(self, *command, **options):
         return super().exec(*command, timeout_seconds=PATIENCE_SECONDS, **options)
+
+    def gpu_nodes(self):
+        """gpulet's image has no `find`."""
+        names = self.exec("sh", "-c", "cd /dev; echo *").split()
+        return {name for name in names if re.fullmatch(r"nvidia\d+", name)}
 
     def delete(self):
         kubectl("delete", "pod", self.name, timeout_seconds=PATIENCE_SECONDS)

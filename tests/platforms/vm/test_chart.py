@@ -1,5 +1,7 @@
 """gpulet from its chart, on a node with cgroup v2 and SELinux enforcing."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from gpulet.system.cpu_weight import V2_WEIGHT
@@ -66,6 +68,15 @@ def release():
         remove_state()
 
 
+@contextmanager
+def labelled(path, selinux_type):
+    on_vm(f"chcon --type {selinux_type} {path}")
+    try:
+        yield
+    finally:
+        on_vm(f"chcon --type container_file_t {path}")
+
+
 def test_confined_pods_read_the_driver_and_reach_mps():
     plain, client = create_pod(gpus=1), create_python_pod(limits={SHARED: 1})
     plain.wait_until_running()
@@ -74,6 +85,12 @@ def test_confined_pods_read_the_driver_and_reach_mps():
     assert "libnvidia-opencl" in plain.exec("cat", ICD)
     client.wait_until_running()
     assert client.joins_mps() == "connected"
+
+    # The labels are what lets them in.
+    icd = f"$(grep --recursive --files-with-matches '^libnvidia-opencl' {STATE_DIR}/driver/v1/manifests)"
+    with labelled(icd, "var_lib_t"), labelled(f"/run/nvidia/mps/{SHARED}/pipe", "var_run_t"):
+        assert "Permission denied" in plain.exec("sh", "-c", f"cat {ICD} 2>&1 || true")
+        assert "Permission denied" in client.joins_mps()
 
 
 def test_what_an_earlier_release_left_has_the_right_label():
