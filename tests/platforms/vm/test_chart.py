@@ -1,6 +1,7 @@
 """gpulet from its chart, on a node with cgroup v2 and SELinux enforcing."""
 
 from contextlib import contextmanager
+from urllib.parse import quote
 
 import pytest
 
@@ -87,7 +88,7 @@ def test_confined_pods_read_the_driver_and_reach_mps():
     assert client.joins_mps() == "connected"
 
     # The labels are what lets them in.
-    icd = f"$(grep --recursive --files-with-matches '^libnvidia-opencl' {STATE_DIR}/driver/v1/manifests)"
+    icd = f"{STATE_DIR}/driver/v1/manifests/{quote(ICD[1:], safe='')}"
     with labelled(icd, "var_lib_t"), labelled(f"/run/nvidia/mps/{SHARED}/pipe", "var_run_t"):
         assert "Permission denied" in plain.exec("sh", "-c", f"cat {ICD} 2>&1 || true")
         assert "Permission denied" in client.joins_mps()
