@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-from .harness import Pod, kubectl, wait_until, wrapped_containerd
+from gpulet.policy.driver_mounts import alias_dirs
+
+from .harness import Pod, wrapped_containerd
 from .harness.pod import pod_manifest
 from .test_doctor import finding, findings
 from .test_nri import CUDA, HOSTS, NO_NRI, connected
@@ -77,6 +79,21 @@ def test_own_file_in_place_of_the_drivers_stays_on_top(cluster, start_agent, tmp
     assert pod.exec("cat", *paths) == "{}" * 3
 
 
+@needs_nri
+def test_read_only_volume_in_place_of_the_drivers_stays_read_only(cluster, start_agent, tmp_path):
+    connected(start_agent())
+    cluster.wait_for_gpus(8)
+    paths = alias_dirs("x86_64")
+    sealed = [host_path(tmp_path, p, readOnly=True, recursiveReadOnly="Enabled") for p in paths]
+
+    # The ConfigMap makes the plugin change the mounts.
+    pod = create_pod(cluster, *sealed, config_map(cluster))
+
+    pod.wait_until_running()
+    pod.exec("sh", "-c", 'for each; do (: >"$each/written"); done; true', "sh", *paths)
+    assert not list(tmp_path.iterdir())
+
+
 def test_gpulet_runtime_leaves_a_volume_alone(cluster, start_agent, tmp_path):
     agent = start_agent(NO_NRI)
     agent.wait_until_ready()
@@ -85,13 +102,11 @@ def test_gpulet_runtime_leaves_a_volume_alone(cluster, start_agent, tmp_path):
     with wrapped_containerd(agent.state_dir, honours_variable):
         every_capability = {"NVIDIA_DRIVER_CAPABILITIES": "all"}
         volumes = config_map(cluster), host_path(tmp_path)
-        # `kubectl exec` would not do: it takes its variables from containerd's copy of the spec.
-        command = ["sh", "-c", f"load-libraries {CUDA}; exec sleep 3600"]
-        pod = create_pod(cluster, *volumes, gpus=0, env=every_capability, command=command)
+        pod = create_pod(cluster, *volumes, gpus=0, env=every_capability)
 
         pod.wait_until_running()
-        log = wait_until("the pod has loaded CUDA", lambda: kubectl("logs", pod.name).strip())
-        assert log == f"{CUDA}: {HOSTS[CUDA]}"
+        # Through `kubectl exec`, which finds the host's library only by the patched variables.
+        assert pod.load_libraries(CUDA) == HOSTS
         assert not list(tmp_path.iterdir())
 
 

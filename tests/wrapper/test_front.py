@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import gpulet.wrapper
+from gpulet.runtime.oci import CHANGED_VARIABLES
 
 SCRIPT = Path(gpulet.wrapper.__file__).with_name("gpulet-runtime")
 ASKS = {"process": {"env": ["NVIDIA_VISIBLE_DEVICES=all"]}}
@@ -113,6 +114,26 @@ def test_python_starts_only_for_a_container_that_may_be_asking(front, env, rest,
     front.run("create", "-b", "bundle", "id", spec={"process": {"env": env}, **rest})
     assert bool(front.call_of("gpulet-runtime-patch")) == is_patched
     assert front.call_of("bin/runc")
+
+
+@pytest.mark.parametrize(
+    ("line", "annotation", "is_patched"),
+    [
+        ("--root here exec --process bundle/config.json -d id", CHANGED_VARIABLES, True),
+        ("--root here exec --process bundle/config.json id", "another", False),
+        ("--root here exec id grep --process bundle/config.json", CHANGED_VARIABLES, False),
+    ],
+)
+def test_an_exec_is_patched_if_its_container_was_and_runs_even_if_that_fails(
+    front, line, annotation, is_patched
+):
+    state = json.dumps({"annotations": {annotation: "{}"}})
+    front.program("bin/runc", f"""[ "$*" != '--root=here state id' ] || echo '{state}'""")
+    front.program("gpulet-runtime-patch", "exit 1")
+    assert front.run(*line.split()).returncode == 0
+    expected = ["--exec", "bundle/config.json", "", "text"] if is_patched else None
+    assert front.call_of("gpulet-runtime-patch") == expected
+    assert front.call_of("bin/runc") == line.split()
 
 
 def test_the_runtime_takes_over_the_process_and_the_patcher_inherits_nothing(front):

@@ -101,7 +101,24 @@ def test_a_patch_adds_each_thing_once_and_keeps_the_rest(host):
     host.spec.write_text(host.spec.read_text().replace("DEVICES=void", "DEVICES=1"))
     again = host.create()
     assert sorted(again["process"].pop("env")) == sorted(spec["process"].pop("env"))
-    assert again == spec
+    assert again | {"annotations": None} == spec | {"annotations": None}
+
+
+@pytest.mark.parametrize("own", [[], ["LD_LIBRARY_PATH=/for-this-exec"]])
+def test_an_exec_gets_the_container_s_variables_but_keeps_its_own(host, own):
+    unpatched = ["LD_LIBRARY_PATH=/app", "NVIDIA_VISIBLE_DEVICES=0"]
+    spec = host.start(None, env=unpatched)
+    state = {"id": "one", "annotations": spec["annotations"]}
+    process = host.folder / "process.json"
+    process.write_text(json.dumps({"args": ["sh"], "env": unpatched + own}))
+
+    command = [PROGRAMS / "gpulet-runtime-patch", "--exec", process, "", "text"]
+    subprocess.run(command, input=json.dumps(state), text=True, check=True)
+
+    patched = json.loads(process.read_text())
+    expected = dict(entry.split("=", 1) for entry in spec["process"]["env"] + own)
+    assert dict(entry.split("=", 1) for entry in patched["env"]) == expected
+    assert expected["NVIDIA_VISIBLE_DEVICES"] == "void" and patched["args"] == ["sh"]
 
 
 def test_a_node_that_needs_a_group_brings_it(host):

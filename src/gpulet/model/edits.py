@@ -1,5 +1,7 @@
 """What a container needs in order to use a GPU."""
 
+from collections.abc import Collection
+
 from gpulet.model.base import Value
 
 
@@ -12,6 +14,11 @@ class Mount(Value, frozen=True):
     container_path: str
     host_path: str
     read_only: bool = True
+
+    @staticmethod
+    def with_options(container_path: str, host_path: str, options: Collection[str]) -> "Mount":
+        """A mount with `recursiveReadOnly` has the option rro, and no ro."""
+        return Mount(container_path, host_path, "ro" in options or "rro" in options)
 
     @property
     def options(self) -> list[str]:

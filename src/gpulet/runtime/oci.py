@@ -18,6 +18,8 @@ from gpulet.system.files import write_file
 POD_ANNOTATIONS = ("io.kubernetes.cri.container-type", "io.kubernetes.pod.uid")
 # Under cri-dockerd, only the cgroup tells.
 POD_CGROUP = "kubepods"
+# An annotation with each variable's old and new value. The `gpulet-runtime` script looks for it.
+CHANGED_VARIABLES = "gpulet.io/changed-variables"
 
 
 class Capabilities(Value, frozen=True):
@@ -79,11 +81,11 @@ class Spec:
 
     @property
     def container(self) -> Container:
-        """Of two variables with one name, the runtime keeps the last."""
-        entries = (entry.partition("=") for entry in self._process.env or ())
         return Container(
-            {name: value for name, _, value in entries},
-            tuple(Mount(m.destination, m.source, "ro" in (m.options or ())) for m in self._mounts),
+            _variables(self._process),
+            tuple(
+                Mount.with_options(m.destination, m.source, m.options or ()) for m in self._mounts
+            ),
             {device.path: device.file_mode for device in self._linux.devices or ()},
             self._annotations,
         )
@@ -112,11 +114,13 @@ class Spec:
             paths = {"destination": mount.container_path, "source": mount.host_path}
             mounts.append(paths | {"type": "bind", "options": mount.options})
         env = self._list("process", "env")
-        env[:] = [entry for entry in env if entry.partition("=")[0] not in edits.env]
-        env += [f"{name}={value}" for name, value in edits.env.items()]
-        # The spec holds the container's secrets, so it keeps its mode.
-        mode = stat.S_IMODE(self._path.stat().st_mode)
-        write_file(self._path, msgspec.json.encode(self._document), mode=mode, durable=False)
+        env[:] = _with_variables(env, edits.env)
+        old = _variables(self._process)
+        changes = msgspec.json.encode(
+            {name: (old.get(name), new) for name, new in edits.env.items()}
+        )
+        self._document["annotations"] = self._annotations | {CHANGED_VARIABLES: changes.decode()}
+        _rewrite(self._path, self._document)
 
     def _add_node(self, node: DeviceNode) -> None:
         status = os.stat(node.host_path)
@@ -141,6 +145,25 @@ class Spec:
         return found
 
 
+def patch_process(path: Path, state: bytes) -> None:
+    """Gives the process of an exec the variables that the patch gave its container.
+
+    `state` is the runtime's answer to `state`. A variable that the exec sets itself stays.
+    """
+    try:
+        annotations = msgspec.json.decode(state, type=Known).annotations or {}
+        changes = msgspec.json.decode(
+            annotations.get(CHANGED_VARIABLES, "{}"), type=dict[str, tuple[str | None, str]]
+        )
+        document = msgspec.json.decode(path.read_bytes())
+        process = msgspec.convert(document, Process)
+    except BAD_JSON as error:
+        raise InputError(f"{path} or its container's state is not valid: {error}") from error
+    own = _variables(process)
+    wanted = {name: new for name, (old, new) in changes.items() if own.get(name) == old}
+    _rewrite(path, document | {"env": _with_variables(process.env or (), wanted)})
+
+
 def groups_to_open(nodes: Iterable[DeviceNode]) -> dict[str, int]:
     """By host path, for nodes that give their group more than others. Never root's group."""
     statuses = {node.host_path: os.stat(node.host_path) for node in nodes}
@@ -149,6 +172,23 @@ def groups_to_open(nodes: Iterable[DeviceNode]) -> dict[str, int]:
         for path, status in statuses.items()
         if status.st_gid and status.st_mode >> 3 & ~status.st_mode & (stat.S_IROTH | stat.S_IWOTH)
     }
+
+
+def _variables(process: Process) -> dict[str, str]:
+    """Of two variables with one name, the runtime keeps the last."""
+    entries = (entry.partition("=") for entry in process.env or ())
+    return {name: value for name, _, value in entries}
+
+
+def _with_variables(env: Iterable[str], wanted: dict[str, str]) -> list[str]:
+    kept = [entry for entry in env if entry.partition("=")[0] not in wanted]
+    return kept + [f"{name}={value}" for name, value in wanted.items()]
+
+
+def _rewrite(path: Path, document: object) -> None:
+    """The file holds the container's secrets, so it keeps its mode."""
+    mode = stat.S_IMODE(path.stat().st_mode)
+    write_file(path, msgspec.json.encode(document), mode=mode, durable=False)
 
 
 def _add_once(items: list[Any], item: object) -> None:

@@ -11,7 +11,7 @@ from gpulet.errors import GpuletError
 from gpulet.model.container import Adjustment, Container, Supply, Trust
 from gpulet.policy.container import decide
 from gpulet.policy.container.requests import permitted_request
-from gpulet.runtime.oci import Spec
+from gpulet.runtime.oci import Spec, patch_process
 from gpulet.store.toolkit import recall_supply
 from gpulet.wrapper.config import Config, read_config
 from gpulet.wrapper.log import Log
@@ -24,6 +24,8 @@ def main() -> int:
     if len(sys.argv) != 5:
         print("gpulet-runtime-patch is part of gpulet-runtime; run that instead", file=sys.stderr)
         return 2
+    if sys.argv[1] == "--exec":
+        return _patch_exec(Path(sys.argv[2]), Log(sys.argv[3], sys.argv[4]))
     spec, config, log_file = (path and os.path.abspath(path) for path in sys.argv[1:4])
     log = Log(log_file, sys.argv[4])
     os.chdir("/")  # Out of the bundle, which holds the image.
@@ -55,6 +57,14 @@ def patch(path: Path, config_file: str, log: Log) -> None:
         raise GpuletError(adjustment.refusal)
     if adjustment != Adjustment(cuts=adjustment.cuts):
         spec.write_with(adjustment)
+
+
+def _patch_exec(process: Path, log: Log) -> int:
+    try:
+        patch_process(process, sys.stdin.buffer.read())
+    except (GpuletError, OSError) as error:
+        log.write("warning", f"the command runs without the driver's variables: {error}")
+    return 0
 
 
 def _decide(container: Container, trust: Trust, config: Config) -> Adjustment:

@@ -25,7 +25,7 @@ def read_container(container: api.Container) -> Container:
     """Of two variables with one name the later counts, as it does for the runtime."""
     return Container(
         env={name: value for name, _, value in (each.partition("=") for each in container.env)},
-        mounts=tuple(Mount(m.destination, m.source, "ro" in m.options) for m in container.mounts),
+        mounts=tuple(map(_read_mount, container.mounts)),
         nodes={
             node.path: node.file_mode.value if node.HasField("file_mode") else None
             for node in container.linux.devices
@@ -33,6 +33,10 @@ def read_container(container: api.Container) -> Container:
         annotations=dict(container.annotations),
         may_open_any_device=allows_any_device(container),
     )
+
+
+def _read_mount(mount: api.Mount) -> Mount:
+    return Mount.with_options(mount.destination, mount.source, mount.options)
 
 
 def set_twice(container: api.Container) -> set[str]:
@@ -54,13 +58,12 @@ def render(
     mounts = (*edits.mounts, *masks)
     for path in (*adjustment.unmount, *(mount.container_path for mount in mounts)):
         adjust.mounts.add(destination=REMOVE + path)
+    # A mount of the pod's that is put back keeps its options, such as its propagation.
+    own = {_read_mount(mount): mount for mount in container.mounts} if edits.mounts else {}
     for mount in mounts:
-        adjust.mounts.add(
-            destination=mount.container_path,
-            type="bind",
-            source=mount.host_path,
-            options=mount.options,
-        )
+        new = api.Mount(destination=mount.container_path, source=mount.host_path, type="bind")
+        new.options.extend(mount.options)
+        adjust.mounts.append(own.get(mount, new))
     for name, value in _to_set(edits.env, container).items():
         adjust.env.add(key=REMOVE + name)
         adjust.env.add(key=name, value=value)
