@@ -273,3 +273,11 @@ def test_a_build_gets_the_subscription_that_it_needs(os_image, runtime, fields, 
     pod = pod_of(fields, GpuNode("n", "1", os_image=os_image, kernel="6.1", runtime=runtime))
     paths = {each.get("hostPath", {}).get("path") for each in pod["volumes"]}
     assert paths & {"/etc/rhsm", "/etc/SUSEConnect"} == expected
+
+
+def test_a_node_keeps_the_pool_and_revision_that_the_first_release_gave_it():
+    """A change of either would replace its driver when gpulet is upgraded."""
+    labels = {"gpulet.io/driver-pool": "rhel9"}
+    node = GpuNode("n", "1", labels=labels, os_image=RHEL, runtime="containerd://2.1.4")
+    pool = pool_of(node, translate(spec({"driver.version": "580.1"})).driver, {})
+    assert (pool.name, pool.revision) == ("rhel9", "8f798fdb2c")

@@ -70,7 +70,9 @@ def pool_of(node: GpuNode, driver: Driver, files: DriverFiles) -> Pool:
     os_id = re.split(r"\d", os_tag)[0]
     # CRI-O passes on a Red Hat subscription by itself, so its nodes need another pod.
     is_rhel_build = os_id == "rhel" and not (driver.precompiled or driver.repo_config)
-    if needs_red_hat_files := is_rhel_build and not node.runtime.startswith("cri-o:"):
+    # A node that is already in the plain pool stays there, since moving it replaces its driver.
+    stays = node.runtime.startswith("cri-o:") or node.labels.get(POOL_LABEL) == name
+    if needs_red_hat_files := is_rhel_build and not stays:
         name += "-rhsm"
     needs_suse_files = os_id in ("sles", "sl-micro") and not driver.precompiled
     revision = digest([name, image, replace(driver, version=version, upgrades=None), files])
