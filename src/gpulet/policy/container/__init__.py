@@ -112,15 +112,16 @@ def _cut_cdi(
     container: Container, allocation: Allocation, supply: Supply, adjustment: Adjustment
 ) -> Adjustment:
     """NVIDIA's runtime prefers these annotations to any other request, and CRI-O passes a pod's."""
+    own, changed = _own_names(allocation, supply), {}
     for key, value in container.annotations.items():
         if CDI_ANNOTATION in key:
-            own, names = _own_names(allocation, supply), listed(value)
+            names = listed(value)
             kept = [name for name in names if plain_name(name) == name or plain_name(name) in own]
             if kept != names:
-                edits = adjustment.edits + ContainerEdits(annotations={key: ",".join(kept)})
-                cut = Cut("annotation", key, f"the annotation {quoted(key)} {WAS_CUT}")
-                adjustment = replace(adjustment, edits=edits, cuts=(*adjustment.cuts, cut))
-    return adjustment
+                changed[key] = ",".join(kept)
+    cuts = (Cut("annotation", key, f"the annotation {quoted(key)} {WAS_CUT}") for key in changed)
+    edits = adjustment.edits + ContainerEdits(annotations=changed)
+    return replace(adjustment, edits=edits, cuts=(*adjustment.cuts, *cuts))
 
 
 def _own_names(allocation: Allocation, supply: Supply) -> set[str]:

@@ -79,11 +79,12 @@ def driver_mounts_inside(
     known by their paths, which are `replayed`.
     """
     return [
-        path
+        mount.container_path
         for mount in container.mounts
-        if (path := mount.container_path).startswith(volumes)
         if OWN_SOURCES in mount.host_path
-        or (path in replayed and not KUBELET_VOLUME.search(mount.host_path))
+        or (mount.container_path in replayed and not KUBELET_VOLUME.search(mount.host_path))
+        # Last, since a pod can have thousands of volumes.
+        if mount.container_path.startswith(volumes)
     ]
 
 
