@@ -5,7 +5,7 @@ from typing import Literal
 
 from gpulet.model.base import Value
 from gpulet.model.hardware import Gpu
-from gpulet.store.records import read_hint, write_record
+from gpulet.store.records import read_hint
 
 FILE = "role.json"
 
@@ -23,7 +23,3 @@ class Role(Value, frozen=True):
 
 def load_role(state_dir: Path) -> Role | None:
     return read_hint(state_dir / FILE, Role)
-
-
-def save_role(state_dir: Path, role: Role) -> None:
-    write_record(state_dir / FILE, role)

@@ -11,7 +11,8 @@ from gpulet.model.usage import Process, Usage
 from gpulet.policy.health.report import DISABLED
 from gpulet.sim.elf import Function, shared_library
 from gpulet.sim.state import Fault as Injected
-from gpulet.store.role import Role, save_role
+from gpulet.store.records import write_record
+from gpulet.store.role import FILE, Role
 from gpulet.system.files import write_link
 from tests.doctor.node.host import GPU, UID
 
@@ -85,7 +86,7 @@ def test_vfio_may_hold_some_gpus_but_not_all(ours):
 def give_to_vms(host):
     for card in cards(host):
         write_link(card / "driver", "../../drivers/vfio-pci")
-    save_role(host.folder / "state", Role(1, is_for_vms=True))
+    write_record(host.folder / "state" / FILE, Role(1, is_for_vms=True))
 
 
 def test_a_node_for_virtual_machines_needs_no_driver(ours):
@@ -98,7 +99,7 @@ def test_a_node_for_virtual_machines_needs_no_driver(ours):
     give_to_vms(ours)
     ours.only()
     assert "they are for virtual machines" in [each.why for each in ours.report().unchecked]
-    save_role(ours.folder / "state", Role(1))
+    write_record(ours.folder / "state" / FILE, Role(1))
     assert "gpu-bound-elsewhere" in ours.found()
 
 

@@ -99,6 +99,8 @@ def test_rivals(stack):
 def test_a_refused_config(ours):
     ours.with_gpulet(config=ConfigStatus(True, problem="c.yaml: no such key"))
     assert ours.only("config-refused").evidence == ("c.yaml: no such key",)
+    ours.with_gpulet(config=ConfigStatus(True, refused_files=("layouts.yaml: too large",)))
+    assert ours.only("config-refused").evidence == ("layouts.yaml: too large",)
 
 
 def test_sharing_that_never_reached_the_kubelet(stack):

@@ -117,11 +117,11 @@ def rival_plugin(node: Evidence) -> Iterator[Finding]:
 
 def config_refused(node: Evidence) -> Iterator[Finding]:
     config = node.status.config if node.status else None
-    if config and config.problem:
+    if config and (problems := [*filter(None, [config.problem]), *config.refused_files]):
         yield finding(
             "config-refused",
             f"gpulet refused its config, and {'keeps the last' if config.loaded else 'waits'}",
-            [config.problem],
+            problems,
             "correct the file; the agent reads it again by itself",
             "gpulet config check FILE",
             is_error=not config.loaded,
