@@ -78,6 +78,19 @@ async def test_only_the_container_in_the_checkpoint_gets_a_gpu(rig, runtime):
         assert not adjustment.mounts and not adjustment.linux.devices
 
 
+@needs_root
+async def test_a_container_keeps_its_gpu_while_the_checkpoint_is_unreadable(rig, runtime):
+    await serving(rig, "t4x4", 4)
+    connection = await runtime.accept()
+    record_allocation(rig, rig.kubelet.healthy()[2])
+    before = await connection.create(creation(ALL))
+
+    rig.kubelet.socket.with_name(CHECKPOINT).write_text("{")
+
+    assert gpu_nodes(before) and await connection.create(creation(ALL)) == before
+    assert not gpu_nodes(await connection.create(creation(ALL, pod="b")))
+
+
 async def test_variable_that_is_set_twice_is_overruled_by_a_last_entry(rig, runtime):
     await serving(rig, "t4x4", 4)
     connection = await runtime.accept()

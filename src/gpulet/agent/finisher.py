@@ -12,7 +12,7 @@ from gpulet.agent.snapshot import Snapshot
 from gpulet.cluster.api import Api, ApiError
 from gpulet.cluster.credentials import has_credentials
 from gpulet.cluster.pod_specs import asked_by_spec, read_pod
-from gpulet.kubelet.checkpoint import CHECKPOINT, read_checkpoint
+from gpulet.kubelet.checkpoint import CHECKPOINT, UnreadableCheckpoint, read_grants
 from gpulet.model.cluster import Event, PodName
 from gpulet.model.container import Adjustment, Allocation, Cut, Supply
 from gpulet.policy.container import decide
@@ -67,7 +67,7 @@ class Finisher:
         now = self._snapshot()
         supply = self._supply_at(now)
         claimed = claimed_by(creation.container, creation.pod.namespace, now.held, supply)
-        grants = self._granted_to(creation.pod_uid, creation.name)
+        grants = self._granted_to(creation, now)
         allocation = allocation_of(
             [*(holding for grant in grants for holding in grant.holdings), *claimed],
             now.inventory,
@@ -128,15 +128,20 @@ class Finisher:
         remaining = {each: own for each, own in self._openable.items() if each in self._grants}
         self.set_openable(remaining | {key: nodes})
 
-    def _granted_to(self, pod_uid: str, container: str) -> list[Grant]:
+    def _granted_to(self, creation: Creation, now: Snapshot) -> list[Grant]:
         """The kubelet writes its checkpoint at admission, before it creates any container."""
+        key = creation.pod_uid, creation.name
         revision = file_revision(self._plugin_dir / CHECKPOINT)
         if revision != self._checkpoint_revision:
+            try:
+                grants = read_grants(self._plugin_dir)
+            except UnreadableCheckpoint:  # `Holders` reports it.
+                return self._grants.get(key) or _listed_grants(creation, now)
             self._checkpoint_revision, self._grants = revision, {}
-            for grant in read_checkpoint(self._plugin_dir):
+            for grant in grants:
                 owner = (grant.holdings[0].pod_uid, grant.holdings[0].container)
                 self._grants.setdefault(owner, []).append(grant)
-        return self._grants.get((pod_uid, container), [])
+        return self._grants.get(key, [])
 
     def _supply_at(self, now: Snapshot) -> Supply:
         if now is not self._supplied:
@@ -146,3 +151,14 @@ class Finisher:
                 self._seen_nodes = {}
             self._supplied = now
         return self._supply
+
+
+def _listed_grants(creation: Creation, now: Snapshot) -> list[Grant]:
+    """What the kubelet's list of pods gives the container. That list names no device nodes."""
+    owner = creation.pod.namespace, creation.pod.name, creation.name
+    holdings = tuple(
+        holding
+        for holding in (held.holding for held in now.held)
+        if not holding.claim and (holding.namespace, holding.pod, holding.container) == owner
+    )
+    return [Grant(holdings, frozenset())] if holdings else []

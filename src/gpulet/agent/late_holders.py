@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpulet.agent.snapshot import Snapshot
-from gpulet.kubelet.checkpoint import read_checkpoint
+from gpulet.kubelet.checkpoint import UnreadableCheckpoint, read_grants
 from gpulet.model.offers import Terms
 from gpulet.policy.holdings import Grant, Held, locate, outdated
 
@@ -19,7 +19,10 @@ def late_holders(
 ) -> list[Held]:
     """Those that hold a device under a name or ID that is no longer on offer."""
     known_keys = set(map(_key, known))
-    grants = [grant for grant in read_checkpoint(plugin_dir) if _key(grant) not in known_keys]
+    try:
+        grants = [grant for grant in read_grants(plugin_dir) if _key(grant) not in known_keys]
+    except UnreadableCheckpoint:
+        return []  # `Holders` reports it.
     if not grants:
         return []
     holdings = (holding for grant in grants for holding in grant.holdings)

@@ -62,13 +62,6 @@ def read_grants(plugin_dir: Path) -> list[Grant]:
     return [grant for grant in grants if grant.holdings]
 
 
-def read_checkpoint(plugin_dir: Path) -> list[Grant]:
-    try:
-        return read_grants(plugin_dir)
-    except UnreadableCheckpoint:
-        return []
-
-
 def _holdings(entry: Entry) -> tuple[Holding, ...]:
     return tuple(
         Holding(entry.ResourceName, device_id, container=entry.ContainerName, pod_uid=entry.PodUID)
