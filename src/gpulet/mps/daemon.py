@@ -25,7 +25,7 @@ from gpulet.system.sockets import MAX_PATH_BYTES
 
 log = logging.getLogger(__name__)
 
-START_SECONDS = 10
+START_SECONDS = 30  # At boot, everything else wants the CPU too.
 QUIT_SECONDS = 3
 HUNG_SECONDS = 120
 MAX_LOG_BYTES = 4 << 20
