@@ -6,7 +6,6 @@ The lab turns CDI and NRI on. In a stock 1.7 both are off.
 import pytest
 
 from tests.cluster.harness.runtime import CONTAINERD_CONFIG, _restart_containerd
-from tests.cluster.test_doctor import finding
 
 
 @pytest.fixture
@@ -30,7 +29,10 @@ def test_a_pod_gets_its_gpu_with_neither_cdi_nor_nri(stock_containerd, cluster, 
     assert not agent.status()["nri"].startswith("connected")
 
 
-def test_a_cdi_strategy_is_reported_where_cdi_is_off(stock_containerd, cluster, start_agent):
+def test_doctor_names_the_switch_when_a_cdi_strategy_gives_no_gpu(
+    stock_containerd, cluster, start_agent
+):
     agent = start_agent("--device-list-strategy=cdi-cri")
-    agent.wait_until_live()
-    assert "enable_cdi = true" in str(finding(agent, "cdi-disabled"))
+    cluster.wait_for_gpus(8)
+    assert not cluster.run_pod(gpus=1).gpu_nodes()
+    assert "enable_cdi is not set" in agent.cli("doctor", allowed_statuses=(0, 1))

@@ -19,6 +19,7 @@ CUDA = {"libcuda.so.1": "loaded, CUDA 12040"}
 MPS = {"name": GPU_RESOURCE, "rename": SHARED, "devices": [0], "replicas": 2}
 CONFIG = {"version": "v1", "sharing": {"mps": {"resources": [MPS]}}}
 
+IDLE_UNTIL_TERMINATED = "import signal; signal.signal(signal.SIGTERM, print); signal.pause()"
 JOIN_MPS = """
 import os, socket
 with socket.socket(socket.AF_UNIX) as daemon, open("/dev/shm/client", "w"):
@@ -93,7 +94,7 @@ def create_pod(spec=None, **options):
 
 def create_python_pod(**options):
     """The only image with Python is gpulet's own."""
-    manifest = manifest_on_vm(command=["python3", "-c", "import signal; signal.pause()"], **options)
+    manifest = manifest_on_vm(command=["python3", "-c", IDLE_UNTIL_TERMINATED], **options)
     manifest["spec"]["containers"][0]["image"] = gpulet_image()
     return VmPod(create(manifest))
 

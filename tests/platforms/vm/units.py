@@ -21,7 +21,7 @@ def running_units(units, config, **variables):
         on_vm(f"systemctl enable --now {units}")
         yield
     finally:
-        print(on_vm("journalctl --lines 100 --unit 'gpulet*'"))
+        print(on_vm("journalctl --since -20min --lines 60 --unit 'gpulet*'"))
         on_vm(f"systemctl disable --now {units}")
         remove_state()
 
