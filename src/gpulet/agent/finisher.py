@@ -125,6 +125,7 @@ class Finisher:
             return
         key = creation.pod_uid, creation.name
         nodes = allocation.stored_nodes.difference(n.container_path for n in adjustment.revoked)
+        nodes |= {node.container_path for node in adjustment.edits.nodes}
         remaining = {each: own for each, own in self._openable.items() if each in self._grants}
         self.set_openable(remaining | {key: nodes})
 

@@ -1,5 +1,6 @@
 """Ties the IDs that pods hold to hardware, whichever config they were handed out under."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from gpulet.model.offers import Device, Holding, Offer, Terms
 from gpulet.policy.resources import WHOLE_PLATFORMS, dra_name, dra_parent_name, gke_id
 
 REPLICA_SEPARATORS = ("::", "/vgpu")
+
+GPU_NODE = re.compile(r"/dev/nvidia\d+")
 
 OpenableNodes = Mapping[tuple[str | None, str | None], frozenset[str]]
 """The GPU nodes that each running container may open, by its pod's UID and its name."""
@@ -86,9 +89,12 @@ def corrected(grants: tuple[Grant, ...], openable: OpenableNodes | None) -> tupl
 
     def narrow(grant: Grant) -> Grant:
         first = grant.holdings[0]
+        if not first.device_id.startswith("GPU-"):
+            return grant
         nodes = openable.get((first.pod_uid, first.container), frozenset())
-        is_whole = first.device_id.startswith("GPU-")
-        return Grant(grant.holdings, grant.nodes & nodes) if is_whole else grant
+        # A container that was denied a stored GPU got another node instead, and that counts too.
+        was_corrected = any(map(GPU_NODE.fullmatch, grant.nodes - nodes))
+        return Grant(grant.holdings, nodes if was_corrected else grant.nodes & nodes)
 
     return tuple(map(narrow, grants))
 

@@ -18,8 +18,8 @@ from gpulet.system.filesystems import Filesystems
 from gpulet.system.logs import warn_once
 
 OVERLAY = "overlay"
-# By default the kubelet starts to evict pods when less of the disk than this is free.
-KEPT_FREE = 0.15
+# By default the kubelet starts to evict pods when less than 15% of the disk is free.
+KEPT_FREE = 0.2
 ABANDONED_AFTER_SECONDS = 600
 
 
