@@ -89,7 +89,7 @@ def test_a_copy_is_retired_with_its_original(library):
     assert link.read_bytes() == b""
 
 
-@pytest.mark.parametrize(("options", "why"), [("size=108k", "less than 15%"), ("noexec", "noexec")])
+@pytest.mark.parametrize(("options", "why"), [("size=108k", "less than 20%"), ("noexec", "noexec")])
 def test_where_no_copy_can_be_used_other_pods_get_the_original(
     mount, library, caplog, options, why
 ):
