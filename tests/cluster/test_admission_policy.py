@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import yaml
 from tests.support import gpulet
 
 from .harness import kubectl, wait_until
-from .harness.chart import NAMESPACE, render
+from .harness.chart import DEPLOY, NAMESPACE, render
 from .harness.commands import CommandError
 from .harness.pod import pod_manifest
 
@@ -74,6 +75,10 @@ class Caller:
 def kustomized(objects, folder):
     (folder / "chart.yaml").write_text(yaml.safe_dump_all(objects))
     changes = {"namespace": ELSEWHERE, "namePrefix": "our-", "nameSuffix": "-2"}
+    if "Kustomize Version: v5.0." in kubectl("version", "--client"):
+        manual = (DEPLOY.parent / "docs/security.md").read_text()
+        (folder / "names.yaml").write_text(re.search("nameReference:[^`]*", manual)[0])
+        changes["configurations"] = ["names.yaml"]
     (folder / "kustomization.yaml").write_text(json.dumps({"resources": ["chart.yaml"], **changes}))
     return list(yaml.safe_load_all(kubectl("kustomize", str(folder))))
 
