@@ -71,7 +71,7 @@ async def test_a_rival_writer_is_named_once_and_new_wishes_do_not_wait(
 
     client.want(EIGHT)
     await eventually(lambda: undo_until_patches(8))
-    assert ["another program" in line for line in warnings()] == [True]
+    assert ["another program" in line for line in await eventually(warnings)] == [True]
     long_pauses = []
     monkeypatch.setattr(retries.Backoff, "next_pause", lambda _: long_pauses.append(1) or 3600)
     await eventually(lambda: undo_until_patches(0) and long_pauses)

@@ -21,8 +21,8 @@ _loaded: list[str] = []
 
 
 def _next_error(path: Path) -> int:
-    """Each of the codes in the file is returned once."""
-    if codes := (read_if_present(path) or "").split():
+    """Each of the codes in the file is returned once. A pipe in its place makes the call hang."""
+    if codes := path.read_text().split() if path.exists() else []:
         path.write_text(" ".join(codes[1:]))
     return int(codes[0]) if codes else Result.SUCCESS
 
