@@ -184,13 +184,18 @@ async def test_the_old_agent_stays_ready_and_takes_the_node_back_from_one_that_i
     assert code == 503 and "because it was not ready" in text and "no kubelet at" in text
 
 
-async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig):
+@pytest.mark.parametrize("has_older", [False, True], ids=["alone", "beside an older agent"])
+async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig, has_older):
     old = start(rig, "--pod-name=gpulet-aaaaa")
     await ready(old)
     for pod in ("gpulet-aaaaa", "gpulet-bbbbb"):
         await rig.kubelet.admit(pod, 1)  # The stand-in lists only pods with devices.
     async with pods_arriving(rig):
-        old.terminate()
+        with contextlib.closing(AgentLock(rig.state_dir)) as older:
+            if not has_older:
+                older.release(Flag.PRESENT)
+            old.terminate()
+            await eventually(lambda: "stopping" in rig.log())
         await asyncio.sleep(NEXT_POD_CHECK_SECONDS * 3)
         await ready(new := start(rig, "--pod-name=gpulet-bbbbb"))
         assert await asyncio.to_thread(old.wait) == 0
@@ -209,6 +214,16 @@ async def test_a_kubelet_restart_during_a_handover_leaves_the_new_agent_register
     async with pods_arriving(rig):
         await ready(new)
         await stop(old)
+
+
+async def test_the_old_agent_leaves_a_restarted_kubelet_to_the_new_one_at_first(rig):
+    env = with_constants(rig, "gpulet.kubelet.plugin", OVERLAP_SECONDS=60)
+    await ready(old := start(rig, env=env))
+    async with successor_that_never_serves(rig):
+        await ready(old, HANDED_OVER)
+        await rig.kubelet.restart()
+        await asyncio.sleep(1)
+        assert len(rig.kubelet.registrations) == 1
 
 
 async def test_no_admission_fails_in_an_update_of_a_node_for_virtual_machines(rig):

@@ -151,13 +151,15 @@ class TestPods:
     """The driver is where a driver container has it: on overlayfs, at /run/nvidia/driver."""
 
     @pytest.fixture(scope="class")
-    def state_dir(self):
+    @classmethod
+    def state_dir(cls):
         folder = fresh_state_dir()
         yield folder
         shutil.rmtree(folder)  # It is in memory, and the driver is large.
 
     @pytest.fixture(scope="class")
-    def cluster(self, packages, state_dir):
+    @classmethod
+    def cluster(cls, packages, state_dir):
         run("ctr", "images", "import", packages.part / "driverless.tar")
         profile = state_dir / "profile.yaml"
         h100s = (resources.files("gpulet.sim") / "profiles/h100x8.yaml").read_text()
@@ -183,11 +185,13 @@ class TestPods:
         run("umount", "--lazy", "/dev", whole_proc)
 
     @pytest.fixture(scope="class")
-    def pod(self, cluster):
+    @classmethod
+    def pod(cls, cluster):
         return cluster.run_pod(image="driverless", gpus=1)
 
     @pytest.fixture(scope="class")
-    def names(self, packages):
+    @classmethod
+    def names(cls, packages):
         return packages.names_to_load()
 
     def test_a_pod_gets_its_gpu_and_loads_each_library_by_each_name(self, pod, names):

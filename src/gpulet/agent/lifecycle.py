@@ -168,6 +168,9 @@ class _Process:
         def is_over() -> bool:
             return is_served() or self._stop.is_set()
 
+        def is_served_or_alone() -> bool:
+            return is_served() or not lock.another_has(Flag.PRESENT)
+
         agent = self._agent
         await until(is_over, HANDOVER_SECONDS)
         if not is_over() and may_take_back and self._agent is agent:
@@ -175,9 +178,10 @@ class _Process:
             self._asks_for_lock = True
             await until(is_over, HANDOVER_SECONDS)
         if self._stop.is_set():
-            await until(
-                lambda: is_served() or not lock.another_has(Flag.PRESENT), STOP_HANDOVER_SECONDS
-            )
+            await until(is_served_or_alone, STOP_HANDOVER_SECONDS)
+            if not is_served():  # The other agent may have been an older one, on its way out.
+                await self._wait_for_next_pod(lock)
+                await until(is_served_or_alone, STOP_HANDOVER_SECONDS)
 
 
 def _first(error: BaseException) -> BaseException:

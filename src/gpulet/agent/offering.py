@@ -99,6 +99,7 @@ class Offering:
     def freeze(self) -> None:
         """Keeps the offers as they are, whatever the jobs that are being cancelled report."""
         self.is_frozen = True
+        self.plugins.expect_successor()
 
     def late_holders(self) -> list[Held]:
         """Holders under an earlier name or ID that the snapshot lacks. It soon has them."""

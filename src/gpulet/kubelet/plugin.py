@@ -80,7 +80,8 @@ class Plugin:
         self._changed_sockets: set[str] = set()
         self._predecessors: set[str] = set()
         """Older agents' sockets, as they were at the last registration."""
-        self._has_successor = False
+        self.has_successor = False
+        """Set once the agent has handed over to another."""
 
     def status(self) -> ResourceStatus:
         devices = self.service.offer.devices
@@ -133,9 +134,8 @@ class Plugin:
         # A socket made before the kubelet listens may yet be deleted, and be dialled for 10 s.
         if not is_listening(kubelet):
             return self._wait(f"the kubelet does not answer at {kubelet}; check that it runs")
-        if self._has_successor:
-            # After a kubelet restart, leave the registration to the newer agent if it is there.
-            self._has_successor = False
+        if self.has_successor:
+            # If both agents registered at once, the kubelet might keep this one, which is leaving.
             await asyncio.sleep(OVERLAP_SECONDS)
         self._changed_sockets.clear()
         neighbours = self._look_around()
@@ -202,7 +202,7 @@ class Plugin:
             await self._update_audit(audit, neighbours.strangers, seen.strangers)
             if audit.is_dropped:
                 return "the kubelet dropped this resource when another plugin left"
-            seen, self._has_successor = neighbours, bool(neighbours.superiors - neighbours.rivals)
+            seen = neighbours
             predecessor_seen_at = now if neighbours.predecessors else predecessor_seen_at
 
             is_displaced = audit.is_displaced and bool(neighbours.strangers)

@@ -48,6 +48,10 @@ class Plugins:
         for plugin in self._plugins.values():
             plugin.service.repeat_listing()
 
+    def expect_successor(self) -> None:
+        for plugin in self._plugins.values():
+            plugin.has_successor = True
+
     def registrations(self) -> int:
         return sum(plugin.registrations for plugin in self._plugins.values())
 

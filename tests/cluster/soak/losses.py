@@ -46,8 +46,12 @@ class Judge:
 
     def observe(self, pod):
         status = pod["status"]
-        if status["phase"] == "Failed":
+        is_deleted = "deletionTimestamp" in pod["metadata"]
+        if status["phase"] == "Failed" or status.get("reason") == "UnexpectedAdmissionError":
             self.lose(pod, "failed", describe(pod))
+        elif status["phase"] == "Succeeded" and name_of(pod).startswith("long-") and not is_deleted:
+            # The kubelet stops a running pod that it refuses, and the pod's script then exits 0.
+            self.lose(pod, "was stopped", describe(pod))
         elif any(each["restartCount"] for each in container_statuses(pod)):
             self.lose(pod, "restarted", describe(pod))
         elif status["phase"] == "Succeeded" and kind_of(pod):
