@@ -47,10 +47,13 @@ async def pods_arriving(rig, resources=(GPU,)):
                 assert (await rig.kubelet.admit("pod", 1, resource)).reply.devices
                 del rig.kubelet.pods["pod"]
 
-    async with asyncio.TaskGroup() as group:
-        arriving = group.create_task(arrive())
-        yield
-        arriving.cancel()
+    try:
+        async with asyncio.TaskGroup() as group:
+            arriving = group.create_task(arrive())
+            yield
+            arriving.cancel()
+    finally:
+        print(rig.log())
 
 
 def with_constants(rig, module, **values):
@@ -186,7 +189,7 @@ async def test_the_old_agent_stays_ready_and_takes_the_node_back_from_one_that_i
 
 @pytest.mark.parametrize("has_older", [False, True], ids=["alone", "beside an older agent"])
 async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig, has_older):
-    old = start(rig, "--pod-name=gpulet-aaaaa")
+    old = start(rig, "--own-pod-name=gpulet-aaaaa")
     await ready(old)
     for pod in ("gpulet-aaaaa", "gpulet-bbbbb"):
         await rig.kubelet.admit(pod, 1)  # The stand-in lists only pods with devices.
@@ -197,7 +200,8 @@ async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig, has
             old.terminate()
             await eventually(lambda: "stopping" in rig.log())
         await asyncio.sleep(NEXT_POD_CHECK_SECONDS * 3)
-        await ready(new := start(rig, "--pod-name=gpulet-bbbbb"))
+        assert old.poll() is None and rig.kubelet.healthy()
+        await ready(new := start(rig, "--own-pod-name=gpulet-bbbbb"))
         assert await asyncio.to_thread(old.wait) == 0
     del rig.kubelet.pods["gpulet-aaaaa"]
     await rig.kubelet.admit("gpulet-mps-ccccc", 1)

@@ -1,7 +1,6 @@
 """Whole GPUs, through a real agent."""
 
 import asyncio
-import shutil
 import socket
 
 from gpulet.hardware.mps import Control
@@ -194,7 +193,7 @@ async def test_a_damaged_checkpoint_is_set_aside_and_made_up_for(node, rig, api)
     status = await rig.status()
     assert str(kept) in str(status.problems)
     assert [gpu.minor for gpu in status.gpus if gpu.holders] == [0]
-    shutil.rmtree(rig.folder / "cdi")
+    (rig.folder / "cdi").rename(rig.folder / "gone")  # In one step, since the agent writes there.
     await eventually(lambda: node.spec(claim))
 
 

@@ -151,7 +151,7 @@ class _Process:
     async def _wait_for_next_pod(self, lock: AgentLock) -> None:
         """Kubernetes deletes the old pod before the new one has started if the old is not ready,
         as every pod is for a moment after a kubelet restart."""
-        if not (pod := self._settings.pod_name):
+        if not (pod := self._settings.own_pod_name):
             return
         socket = Path(self._settings.pod_resources_socket).absolute()
         with contextlib.suppress(TimeoutError):

@@ -43,8 +43,8 @@ class Settings:
     pod_uid: str | None = AGENT(
         None, "The UID of the agent's own pod, whose CPU weight it then raises.",
         names="GPULET_POD_UID")
-    pod_name: str | None = AGENT(
-        None, "The name of that pod. Before it stops, the agent waits for one that replaces it.",
+    own_pod_name: str | None = AGENT(
+        None, "The name of its own pod. Before it stops, the agent waits for one that replaces it.",
         names="GPULET_POD_NAME")
     ready_file: str | None = AGENT(
         None, "A file to create when the agent is first ready.", names="GPULET_READY_FILE")

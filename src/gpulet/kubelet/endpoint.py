@@ -46,10 +46,13 @@ class Endpoint:
         handlers = {**self._service.handlers(), rpc.LIST_AND_WATCH: self._list_and_watch}
         self._server = await rpc.serve(self.socket, handlers)
 
-    async def close(self) -> None:
-        """Ends the streams, and lets an Allocate that is under way finish."""
+    def end_streams(self) -> None:
         self._is_closing = True
         self.send()
+
+    async def close(self) -> None:
+        """Ends the streams, and lets an Allocate that is under way finish."""
+        self.end_streams()
         if self._server:
             await self._server.stop(CLOSE_SECONDS)
             self.socket.unlink(missing_ok=True)

@@ -107,6 +107,12 @@ class Plugin:
                     await self._close_endpoints()
                     await self._folder_alarm.sleep(self._next_pause())
         finally:
+            if len(self._endpoints) > 1:
+                # When one stream ends, a newer kubelet may send calls to this plugin's other
+                # socket. So both answer until it has seen both streams end.
+                for endpoint in self._endpoints:
+                    endpoint.end_streams()
+                await asyncio.sleep(OVERLAP_SECONDS)
             await self._close_endpoints()
 
     def folder_changed(self, names: Collection[str]) -> None:
