@@ -187,18 +187,13 @@ async def test_the_old_agent_stays_ready_and_takes_the_node_back_from_one_that_i
     assert code == 503 and "because it was not ready" in text and "no kubelet at" in text
 
 
-@pytest.mark.parametrize("has_older", [False, True], ids=["alone", "beside an older agent"])
-async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig, has_older):
+async def test_a_deleted_pod_s_agent_waits_for_the_pod_that_replaces_it(rig):
     old = start(rig, "--own-pod-name=gpulet-aaaaa")
     await ready(old)
     for pod in ("gpulet-aaaaa", "gpulet-bbbbb"):
         await rig.kubelet.admit(pod, 1)  # The stand-in lists only pods with devices.
     async with pods_arriving(rig):
-        with contextlib.closing(AgentLock(rig.state_dir)) as older:
-            if not has_older:
-                older.release(Flag.PRESENT)
-            old.terminate()
-            await eventually(lambda: "stopping" in rig.log())
+        old.terminate()
         await asyncio.sleep(NEXT_POD_CHECK_SECONDS * 3)
         assert old.poll() is None and rig.kubelet.healthy()
         await ready(new := start(rig, "--own-pod-name=gpulet-bbbbb"))

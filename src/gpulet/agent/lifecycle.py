@@ -150,7 +150,8 @@ class _Process:
 
     async def _wait_for_next_pod(self, lock: AgentLock) -> None:
         """Kubernetes deletes the old pod before the new one has started if the old is not ready,
-        as every pod is for a moment after a kubelet restart."""
+        as every pod is for a moment after a kubelet restart. Only the active agent waits for that,
+        so two that are deleted together do not wait for each other."""
         if not (pod := self._settings.own_pod_name):
             return
         socket = Path(self._settings.pod_resources_socket).absolute()
@@ -179,9 +180,6 @@ class _Process:
             await until(is_over, HANDOVER_SECONDS)
         if self._stop.is_set():
             await until(is_served_or_alone, STOP_HANDOVER_SECONDS)
-            if not is_served():  # The other agent may have been an older one, on its way out.
-                await self._wait_for_next_pod(lock)
-                await until(is_served_or_alone, STOP_HANDOVER_SECONDS)
 
 
 def _first(error: BaseException) -> BaseException:
